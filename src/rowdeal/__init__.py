@@ -2,5 +2,6 @@
 
 from rowdeal.errors import DataError
 from rowdeal.order import Window
+from rowdeal.sources import Source, open
 
-__all__ = ["DataError", "Window"]
+__all__ = ["DataError", "Source", "Window", "open"]

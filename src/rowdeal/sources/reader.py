@@ -2,10 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from rowdeal.sources.take import group_rows, no_columns, take_rows
+
+if TYPE_CHECKING:
+    import pyarrow.compute as pc
 
 READ_BYTES = 16 << 20  # decoded bytes to read at a time, where the caller has no tighter budget
 
@@ -28,8 +33,17 @@ class Reader(ABC):
     remote = False
     #: Another process that opens the same data gets the same rows in the same order.
     repeatable = True
-    #: The data was a tuple of arrays or one bare array; see `default_columns`.
-    form: object = None
+    #: A forked child of this process can read. If not, its reads raise a `DataError`.
+    fork_safe = True
+    #: The shape of a batch under `columns=None`:
+    #: - None: a dict of all columns by name.
+    #: - "array": the only column, bare. It is named "data", or after its series.
+    #: - a tuple or dict, as the data was: each entry is a column's name (an array or series) or a
+    #:   list of names (a dataframe or table, which gives a dict by those names).
+    #: In a tuple, arrays are named "0", "1", ... by place, and series keep their names. In a dict
+    #: both are named by key. A dataframe's columns keep their names, except those that occur twice,
+    #: which become "key.name" or "place.name".
+    form: Any = None
 
     def _set_partitions(self, sizes: Sequence[int] | np.ndarray) -> None:
         self.starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]).astype(np.int64)
@@ -56,12 +70,15 @@ class Reader(ABC):
         """A cheap estimate of the decoded bytes in one row of these columns."""
 
     def identity(self) -> str | None:
-        """A text that changes whenever the stored rows may have; None keeps them out of the cache."""
+        """A text that changes whenever the rows may have; None keeps them out of the cache."""
         return None
 
-    def may_match(self, expression: pc.Expression) -> np.ndarray:
+    def may_match(self, expression: "pc.Expression") -> np.ndarray:
         """For each partition, False if its path or statistics rule out every row."""
         return np.ones(len(self.starts) - 1, bool)
+
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema([self.schema.field(name) for name in columns], self.schema.metadata)
 
     def partition_of(self, row: int) -> int:
         return int(np.searchsorted(self.starts, row, "right")) - 1
@@ -88,4 +105,25 @@ class Reader(ABC):
 
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         """These rows (int64, in range, repeats allowed) in the order given."""
-        raise NotImplementedError
+        if not columns:
+            return pa.Table.from_batches([no_columns(len(rows))])
+        wanted, back = np.unique(rows, return_inverse=True)
+        batch_rows = self.batch_rows(columns)
+        pieces: list[pa.RecordBatch] = []
+        for partition, within in group_rows(self.starts, wanted):
+            pieces += self.pick(partition, columns, within, batch_rows)
+        table = pa.Table.from_batches(pieces, self.schema_of(columns))
+        return table if np.array_equal(wanted, rows) else take_rows(table, back)
+
+    def pick(
+        self, partition: int, columns: Sequence[str], rows: np.ndarray, batch_rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        """Some of a partition's rows (at least one, ascending, no repeats), read in one pass."""
+        at = int(rows[0])
+        for batch in self.read(partition, columns, at, int(rows[-1]) + 1, batch_rows):
+            first, last = np.searchsorted(rows, [at, at + batch.num_rows])
+            if last - first == batch.num_rows:
+                yield batch
+            elif last > first:
+                yield take_rows(batch, rows[first:last] - at)
+            at += batch.num_rows

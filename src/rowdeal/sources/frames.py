@@ -1,0 +1,214 @@
+"""pandas frames and series in, and Arrow tables out as pandas or NumPy with no value lost."""
+
+import json
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowdeal.errors import need
+from rowdeal.sources.limits import check_width
+from rowdeal.sources.memory import (
+    CONVERSION_ERRORS,
+    ArrowColumn,
+    Column,
+    MemoryReader,
+    ObjectColumn,
+    open_column,
+)
+from rowdeal.sources.reader import Reader
+from rowdeal.sources.take import one_array, without_views
+
+_DTYPE = b"rowdeal:pandas"  # field metadata: the dtype that the column had in pandas
+
+
+class _SeriesColumn(Column):
+    """A NumPy or extension array of pandas. NaN is null, as in a file that pandas writes."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = values
+        self.type = pa.array(values[:0], from_pandas=True).type
+
+    def get(self, rows: slice | np.ndarray) -> pa.Array:
+        return pa.array(self.values[rows], from_pandas=True)
+
+    def row_bytes(self) -> float:
+        return self.values.nbytes / max(len(self.values), 1)
+
+
+class _CategoryColumn(Column):
+    def __init__(self, values: Any) -> None:
+        self._codes = values.codes
+        empty = pa.array(values[:0])
+        self._dictionary, self.type = empty.dictionary, empty.type
+
+    def get(self, rows: slice | np.ndarray) -> pa.Array:
+        codes = self._codes[rows]
+        indices = pa.array(codes, mask=codes < 0)
+        return pa.DictionaryArray.from_arrays(indices, self._dictionary, ordered=self.type.ordered)
+
+    def row_bytes(self) -> float:
+        return self._codes.itemsize
+
+
+def open_frame(frame: Any) -> Reader:
+    check_width(frame.shape[1])
+    pairs = [_series_column(str(name), series) for name, series in frame.items()]
+    schema = pa.schema([field for field, _ in pairs])
+    return MemoryReader(schema, [column for _, column in pairs], len(frame), "the dataframe")
+
+
+def open_series(series: Any) -> Reader:
+    field, column = _series_column("data" if series.name is None else str(series.name), series)
+    return open_column(field, column, len(series), "the series")
+
+
+def _series_column(name: str, series: Any) -> tuple[pa.Field, Column]:
+    import pandas as pd
+
+    dtype = series.dtype
+    column: Column
+    try:
+        if isinstance(dtype, pd.CategoricalDtype):
+            column = _CategoryColumn(series.array)
+        elif isinstance(series.array, pd.arrays.ArrowExtensionArray):
+            column = ArrowColumn(pa.array(series.array))
+        elif isinstance(dtype, np.dtype | pd.SparseDtype):
+            values = series.to_numpy()
+            dtype = values.dtype
+            column = ObjectColumn(values, True) if dtype.kind == "O" else _SeriesColumn(values)
+        else:
+            column = _SeriesColumn(series.array)
+    except CONVERSION_ERRORS:
+        column = ObjectColumn(series.to_numpy(object), True)
+    # pandas 3 copies on write only while another series refers to the values.
+    column.owner = series
+    return pa.field(name, column.type, metadata={_DTYPE: str(dtype)}), column
+
+
+def to_pandas(table: pa.Table | pa.RecordBatch, nullable: Collection[str] | None = None) -> Any:
+    """The rows as a dataframe that owns its writable values, with no value changed.
+
+    A column that came from pandas gets its dtype back. Other integers and booleans get pandas's
+    nullable types if they are named in `nullable` (default: all that the schema allows nulls in),
+    so that every batch of a source has the same dtypes. Types that pandas lacks stay Arrow's.
+    """
+    pd = need("pandas", "pandas")
+    born = _saved_dtypes((table.schema.metadata or {}).get(b"pandas"))
+    columns = {}
+    for field, column in zip(table.schema, table.columns, strict=True):
+        dtype = (field.metadata or {}).get(_DTYPE, b"").decode() or born.get(field.name, "")
+        nulls = field.nullable if nullable is None else field.name in nullable
+        columns[field.name] = _pandas_values(pd, column, dtype, nulls)
+    return pd.DataFrame(columns, index=pd.RangeIndex(table.num_rows), copy=False)
+
+
+@lru_cache(maxsize=16)
+def _saved_dtypes(metadata: bytes | None) -> dict[str, str]:
+    """The dtypes that pandas recorded when it wrote a file or table."""
+    try:
+        columns = json.loads(metadata or "{}")["columns"]
+        return {c.get("field_name", c["name"]): str(c["numpy_type"]) for c in columns}
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
+def _pandas_values(pd: Any, column: pa.Array | pa.ChunkedArray, dtype: str, nulls: bool) -> Any:
+    kind = column.type
+    if dtype.endswith("[pyarrow]"):
+        return pd.arrays.ArrowExtensionArray(column)
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        if dtype == "object":
+            return pd.Series(to_numpy(column).astype(object), dtype=object, copy=False)
+        masked = dtype.startswith(("Int", "UInt", "boolean")) if dtype else nulls
+        if not (masked or column.null_count):
+            return to_numpy(column)
+        masked_array = pd.arrays.BooleanArray if kind == pa.bool_() else pd.arrays.IntegerArray
+        return masked_array(to_numpy(column.fill_null(pa.scalar(0).cast(kind))), _nulls(column))
+    if pa.types.is_floating(kind):
+        values = to_numpy(column)
+        return pd.arrays.FloatingArray(values, _nulls(column)) if "Float" in dtype else values
+    if pa.types.is_dictionary(kind):
+        return _categorical(pd, column)
+    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+        values = pd.array(to_numpy(column), copy=False)
+        zone = getattr(kind, "tz", None)
+        return (
+            values.tz_localize("UTC").tz_convert(pa.lib.string_to_tzinfo(zone)) if zone else values
+        )
+    if getattr(kind, "extension_name", "").startswith("pandas."):
+        return column.to_pandas().array
+    if (plain := without_views(kind)) != kind:
+        column, kind = column.cast(plain), plain
+    if kind in (pa.string(), pa.large_string()) and dtype != "object":
+        if dtype == "string":
+            return pd.StringDtype().__from_arrow__(column)
+        return column.to_pandas().array
+    if dtype == "object" or kind in (pa.binary(), pa.large_binary()):
+        return pd.Series(_objects(column), dtype=object, copy=False)
+    return pd.arrays.ArrowExtensionArray(column)
+
+
+def _categorical(pd: Any, column: pa.Array | pa.ChunkedArray) -> Any:
+    try:
+        return column.to_pandas().array.copy()
+    except CONVERSION_ERRORS:  # pandas allows no null or repeated category
+        values = column.cast(column.type.value_type)
+        return pd.Categorical(_pandas_values(pd, values, "", False), ordered=column.type.ordered)
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """The column as a writable array; of Python objects where no NumPy type holds every value."""
+    if isinstance(column, pa.ChunkedArray) and column.num_chunks > 1:
+        try:
+            column = one_array(column)
+        except pa.ArrowException:  # over 2 GiB, or dictionaries that cannot be merged
+            return np.concatenate([to_numpy(chunk) for chunk in column.chunks])
+    array = one_array(column)
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        values = array.dictionary.cast(without_views(kind.value_type))
+        return to_numpy(values.take(array.indices))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        block = to_numpy(array.storage.flatten()).reshape(
+            len(array) - array.null_count, *kind.shape
+        )
+        if kind.permutation:
+            block = block.transpose(0, *(axis + 1 for axis in kind.permutation))
+        return _with_nulls(list(block), array) if array.null_count else block
+    if pa.types.is_fixed_size_list(kind) and not array.null_count:
+        values = to_numpy(array.flatten())
+        return values.reshape(len(array), kind.list_size, *values.shape[1:])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        ends = np.cumsum(pc.list_value_length(array).drop_null().to_numpy())
+        return _with_nulls(np.split(to_numpy(array.flatten()), ends)[:-1], array)
+    exact = (pa.types.is_integer(kind) or pa.types.is_boolean(kind)) and not array.null_count
+    times = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind)
+    if exact or times or pa.types.is_floating(kind):
+        return array.to_numpy(zero_copy_only=False, writable=True)
+    if pa.types.is_time(kind):
+        ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.int64())
+        return to_numpy(ticks.view(pa.duration(kind.unit)))
+    return np.fromiter(array.to_pylist(), object, len(array))
+
+
+def _objects(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """One Python object for each row."""
+    if pa.types.is_temporal(column.type):
+        return np.fromiter(column.to_pylist(), object, len(column))
+    values = to_numpy(column)
+    return np.fromiter(values, object, len(values)) if values.ndim > 1 else values
+
+
+def _nulls(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return to_numpy(column.is_null()) if column.null_count else np.zeros(len(column), bool)
+
+
+def _with_nulls(cells: list[np.ndarray], array: pa.Array) -> np.ndarray:
+    """An object array of `cells` where `array` has a value, and None elsewhere."""
+    result = np.full(len(array), None, object)
+    result[~_nulls(array)] = np.fromiter(cells, object, len(cells))
+    return result

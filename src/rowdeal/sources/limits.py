@@ -1,0 +1,44 @@
+"""What a schema may hold."""
+
+from collections import Counter
+
+import pyarrow as pa
+
+from rowdeal.errors import DataError
+
+MAX_COLUMNS = 100_000
+MAX_DEPTH = 32
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise DataError(
+            f"the data has {columns:,} columns, and the limit is {MAX_COLUMNS:,}: store wide "
+            "features as one array or list column"
+        )
+
+
+def check_schema(schema: pa.Schema, where: str) -> None:
+    check_width(len(schema))
+    if not len(schema):
+        raise DataError(f"{where} has no columns")
+    if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+        raise DataError(f"{where} has several columns named {repeated[0]!r}: rename all but one")
+    for field in schema:
+        level = [field.type]
+        for _ in range(MAX_DEPTH + 1):
+            if not (level := [child for kind in level for child in _children(kind)]):
+                break
+        else:
+            raise DataError(
+                f"column {field.name!r} of {where} is nested more than {MAX_DEPTH} deep, which is "
+                "the limit: flatten it"
+            )
+
+
+def _children(kind: pa.DataType) -> list[pa.DataType]:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _children(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType):
+        return _children(kind.value_type)
+    return [kind.field(index).type for index in range(kind.num_fields)]
