@@ -48,7 +48,7 @@ def parse_bytes(name: str, value: Any) -> int:
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(wanted)
     elif math.isfinite(value):
-        size = Fraction(math.floor(value))
+        size = Fraction(float(value))
     else:
         raise ValueError(wanted)
     if size < 1:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,6 @@ _VARIABLES = (
     ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell have step ids from here on
 
@@ -69,7 +67,7 @@ def process_group(group: Any) -> Any:
 
 
 def _launched(group: Any) -> Ranks | None:
-    finders: tuple[Callable[[], Ranks | None], ...] = (_ray_train, _variables, _slurm, _tf, _jax)
+    finders = (_ray_train, _variables, _pmi, _slurm, _tf, _jax)
     launched = next(filter(None, (find() for find in finders)), None)
     dist = torch_distributed()
     if dist is None:
@@ -123,7 +121,16 @@ def _from_variables(names: tuple[str, ...], local_size: int | None = None) -> Ra
 
 
 def _variables() -> Ranks | None:
+    if "ROWDEAL_LOCAL_RANK" in os.environ:  # run_script's workers whose LOCAL_RANK numbers a GPU
+        return _from_variables(("RANK", "WORLD_SIZE", "ROWDEAL_LOCAL_RANK", "ROWDEAL_LOCAL_SIZE"))
     return next(filter(None, map(_from_variables, _VARIABLES)), None)
+
+
+def _pmi() -> Ranks | None:
+    # srun sets these too, even for the lone shell of `srun --pty`; mpiexec adds the local ones.
+    if "SLURM_STEP_ID" in os.environ and "MPI_LOCALRANKID" not in os.environ:
+        return None
+    return _from_variables(("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"))
 
 
 def _ray_train() -> Ranks | None:
