@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -79,6 +80,12 @@ class Output(ABC):
 
     encoders: Sequence[Encoder] = ()
     signature: Signature
+    #: It tells real rows from padding.
+    marks_padding = False
+
+    @cached_property
+    def field_count(self) -> int:
+        return sum(len(encoder.fields) for encoder in self.encoders)
 
     @abstractmethod
     def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[Any]:
@@ -90,6 +97,11 @@ class Output(ABC):
 
 class Spec(ABC):
     """A description of one value of each batch, as users write it in `columns`."""
+
+    @property
+    def label(self) -> str | None:
+        """Its key in the batch where `columns` is a list, if it has an obvious one."""
+        return getattr(self, "name", None)
 
     @abstractmethod
     def bind(self, view: View, target: Target) -> Output:
