@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowdeal.errors import DataError
+from rowdeal.sources.take import numbers_to_arrow
 
 # Arrow has no coarser units; these hold the same instants exactly.
 _DATE_UNITS = {"Y": "D", "M": "D", "W": "D", "h": "s", "m": "s"}
@@ -90,4 +91,7 @@ def _values(flat: np.ndarray) -> pa.Array:
     if flat.dtype.kind in "UTS" or flat.dtype.type is np.void:
         # Arrow's own conversion of these cuts a value at its first zero byte.
         return pa.array(flat.astype(object), kind, mask=mask, from_pandas=True)
-    return pa.array(np.require(flat, _stored(flat.dtype), "CA"), kind, mask=mask)
+    flat = np.require(flat, _stored(flat.dtype), "CA")
+    if mask is None and flat.dtype.kind in "iuf":
+        return numbers_to_arrow(flat)
+    return pa.array(flat, kind, mask=mask)

@@ -16,11 +16,10 @@ from rowdeal.sources.memory import (
     ArrowColumn,
     Column,
     MemoryReader,
-    ObjectColumn,
+    object_column,
     open_column,
 )
-from rowdeal.sources.reader import Reader
-from rowdeal.sources.take import one_array, without_views
+from rowdeal.sources.take import is_list, one_array, unwrap, without_views
 
 _DTYPE = b"rowdeal:pandas"  # field metadata: the dtype that the column had in pandas
 
@@ -54,14 +53,14 @@ class _CategoryColumn(Column):
         return self._codes.itemsize
 
 
-def open_frame(frame: Any) -> Reader:
+def open_frame(frame: Any) -> MemoryReader:
     check_width(frame.shape[1])
     pairs = [_series_column(str(name), series) for name, series in frame.items()]
     schema = pa.schema([field for field, _ in pairs])
     return MemoryReader(schema, [column for _, column in pairs], len(frame), "the dataframe")
 
 
-def open_series(series: Any) -> Reader:
+def open_series(series: Any) -> MemoryReader:
     field, column = _series_column("data" if series.name is None else str(series.name), series)
     return open_column(field, column, len(series), "the series")
 
@@ -79,11 +78,11 @@ def _series_column(name: str, series: Any) -> tuple[pa.Field, Column]:
         elif isinstance(dtype, np.dtype | pd.SparseDtype):
             values = series.to_numpy()
             dtype = values.dtype
-            column = ObjectColumn(values, True) if dtype.kind == "O" else _SeriesColumn(values)
+            column = object_column(values, True) if dtype.kind == "O" else _SeriesColumn(values)
         else:
             column = _SeriesColumn(series.array)
     except CONVERSION_ERRORS:
-        column = ObjectColumn(series.to_numpy(object), True)
+        column = object_column(series.to_numpy(object), True)
     # pandas 3 copies on write only while another series refers to the values.
     column.owner = series
     return pa.field(name, column.type, metadata={_DTYPE: str(dtype)}), column
@@ -170,8 +169,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     array = one_array(column)
     kind = array.type
     if pa.types.is_dictionary(kind):
-        values = array.dictionary.cast(without_views(kind.value_type))
-        return to_numpy(values.take(array.indices))
+        return to_numpy(unwrap(array))
     if isinstance(kind, pa.FixedShapeTensorType):
         block = to_numpy(array.storage.flatten()).reshape(
             len(array) - array.null_count, *kind.shape
@@ -182,7 +180,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_fixed_size_list(kind) and not array.null_count:
         values = to_numpy(array.flatten())
         return values.reshape(len(array), kind.list_size, *values.shape[1:])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_list(kind):
         ends = np.cumsum(pc.list_value_length(array).drop_null().to_numpy())
         return _with_nulls(np.split(to_numpy(array.flatten()), ends)[:-1], array)
     exact = (pa.types.is_integer(kind) or pa.types.is_boolean(kind)) and not array.null_count

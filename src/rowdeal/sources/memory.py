@@ -70,18 +70,34 @@ class ArrayColumn(Column):
         return self.values[:1].nbytes
 
 
-class ObjectColumn(Column):
-    """Python objects. Those that have no Arrow type fail when they are read, not before."""
+class UnreadableColumn(Column):
+    """Values that have no Arrow type. They fail when they are read, not before."""
 
+    type = pa.null()
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def get(self, rows: slice | np.ndarray) -> pa.Array:
+        raise TypeError(self._reason)
+
+    def row_bytes(self) -> float:
+        return 0
+
+
+def object_column(values: np.ndarray, nan_is_null: bool) -> Column:
+    try:
+        return _ObjectColumn(values, nan_is_null)
+    except CONVERSION_ERRORS as error:
+        return UnreadableColumn(str(error))
+
+
+class _ObjectColumn(Column):
     def __init__(self, values: np.ndarray, nan_is_null: bool) -> None:
         self.values = values
         self._nan_is_null = nan_is_null
-        self._problem: str | None = None
         self._blank: np.ndarray | None = None
-        try:
-            self.type = self._infer()
-        except CONVERSION_ERRORS as error:
-            self.type, self._problem = pa.null(), str(error)
+        self.type = self._infer()
 
     def _infer(self) -> pa.DataType:
         first = next((value for value in self.values if not _is_missing(value)), None)
@@ -98,8 +114,6 @@ class ObjectColumn(Column):
         return kind
 
     def get(self, rows: slice | np.ndarray) -> pa.Array | pa.ChunkedArray:
-        if self._problem:
-            raise TypeError(self._problem)
         values = self.values[rows]
         if self._blank is None:
             return pa.array(values, self.type, from_pandas=self._nan_is_null)
@@ -140,8 +154,14 @@ class MemoryReader(Reader):
         self, partition: int, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
         first = int(self.starts[partition])
-        for begin in range(first + start, first + stop, batch_rows):
-            end = min(begin + batch_rows, first + stop)
+        return self.batches(columns, first + start, first + stop, batch_rows)
+
+    def batches(
+        self, columns: Sequence[str], start: int, stop: int, batch_rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        """The rows start:stop. Unlike `scan`, a batch does not end where a partition does."""
+        for begin in range(start, stop, batch_rows):
+            end = min(begin + batch_rows, stop)
             yield from batches_of(self._get(slice(begin, end), end - begin, columns), batch_rows)
 
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
@@ -166,23 +186,23 @@ class MemoryReader(Reader):
         return table_of(arrays, self.schema_of(columns), count)
 
 
-def open_table(table: pa.Table, label: str = "the Arrow table") -> Reader:
+def open_table(table: pa.Table, label: str = "the Arrow table") -> MemoryReader:
     columns = [ArrowColumn(column) for column in table.columns]
     return MemoryReader(table.schema, columns, table.num_rows, label)
 
 
-def open_column(field: pa.Field, column: Column, rows: int, label: str) -> Reader:
+def open_column(field: pa.Field, column: Column, rows: int, label: str) -> MemoryReader:
     """One bare array or series."""
     reader = MemoryReader(pa.schema([field]), [column], rows, label)
     reader.form = "array"
     return reader
 
 
-def open_arrow_array(array: pa.Array | pa.ChunkedArray, name: str = "data") -> Reader:
+def open_arrow_array(array: pa.Array | pa.ChunkedArray, name: str = "data") -> MemoryReader:
     return open_column(pa.field(name, array.type), ArrowColumn(array), len(array), "the array")
 
 
-def open_array(array: np.ndarray) -> Reader:
+def open_array(array: np.ndarray) -> MemoryReader:
     """A NumPy array. The fields of a flat structured one are its columns."""
     if not array.ndim:
         raise DataError("an array needs an axis of rows, and this is a single value")
@@ -196,7 +216,7 @@ def open_array(array: np.ndarray) -> Reader:
     return open_column(pa.field("data", column.type), column, len(array), "the array")
 
 
-def open_tensor(tensor: Any) -> Reader:
+def open_tensor(tensor: Any) -> MemoryReader:
     """A torch tensor."""
     if tensor.device.type != "cpu":
         raise DataError(f"the tensor is on {tensor.device}: pass tensor.cpu()")
@@ -214,8 +234,10 @@ def open_tensor(tensor: Any) -> Reader:
 def _column(array: np.ndarray) -> Column:
     if array.dtype != object:
         return ArrayColumn(array)
+    if not len(array):
+        return object_column(np.empty(0, object), nan_is_null=False)
     if array.ndim > 1 or isinstance(array, np.ma.MaskedArray):
         array = np.fromiter(array.tolist(), object, len(array))
     # What pandas hands over as objects has NaN for a missing string or list.
     first = next((value for value in array if not _is_missing(value)), 0.0)
-    return ObjectColumn(array, nan_is_null=not isinstance(first, float))
+    return object_column(array, nan_is_null=not isinstance(first, float))

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
 
-_LARGE_ROW = 4096  # from here on, a slice for each row costs less than a second copy
+LARGE_ROW = 4096  # from here on, a slice for each row costs less than a second copy
 _PIECE_BYTES = 1 << 30  # well inside 32-bit offsets
 
 
@@ -25,6 +25,12 @@ def take_rows(data: Rows, indices: np.ndarray) -> Rows:
     if not columns:
         return no_columns(len(indices))
     return pa.RecordBatch.from_arrays([one_array(column) for column in columns], schema=data.schema)
+
+
+def numbers_to_arrow(values: np.ndarray) -> pa.Array:
+    """Flat, native integers or floats. Unlike `pa.array`, this does not import pandas."""
+    buffer = pa.py_buffer(np.require(values, requirements="CA"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
 def no_columns(rows: int) -> pa.RecordBatch:
@@ -86,6 +92,8 @@ def without_views(kind: pa.DataType) -> pa.DataType:
         return pa.large_string()
     if pa.types.is_binary_view(kind):
         return pa.large_binary()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
     if pa.types.is_struct(kind):
         return pa.struct([plain(field) for field in kind])
     if pa.types.is_map(kind):
@@ -97,6 +105,30 @@ def without_views(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(plain(kind.value_field), kind.list_size)
     return kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """True for every form of list, and false for maps."""
+    types = pa.types
+    views = types.is_list_view(kind) or types.is_large_list_view(kind)
+    return (
+        views or types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    )
+
+
+def unwrap(array: pa.Array) -> pa.Array:
+    """The same values, with no extension, dictionary, run-end or view encoding at the top."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return unwrap(array.storage)
+    if pa.types.is_dictionary(kind):
+        return unwrap(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(kind):
+        import pyarrow.compute as pc
+
+        return unwrap(pc.run_end_decode(array))
+    is_view = pa.types.is_string_view(kind) or pa.types.is_binary_view(kind)
+    return array.cast(without_views(kind)) if is_view else array
 
 
 class Chunks:
@@ -127,7 +159,7 @@ class Chunks:
         return self._pieces(rows[:half]) + self._pieces(rows[half:])
 
     def _take(self, rows: np.ndarray) -> pa.Array:
-        if self.row_bytes >= _LARGE_ROW:
+        if self.row_bytes >= LARGE_ROW:
             parts = np.searchsorted(self._starts, rows, "right") - 1
             places = zip(parts.tolist(), (rows - self._starts[parts]).tolist(), strict=True)
             return _joined([self._chunks[part].slice(row, 1) for part, row in places])
@@ -141,7 +173,7 @@ class Chunks:
 
 def _take_array(array: pa.Array, rows: np.ndarray) -> pa.Array:
     try:
-        return array.take(rows)
+        return array.take(numbers_to_arrow(rows))
     except pa.ArrowNotImplementedError:
         plain = without_views(array.type)
         if plain != array.type and len(rows) * 64 >= len(array):

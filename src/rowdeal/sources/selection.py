@@ -1,0 +1,67 @@
+"""A set of row numbers, held in at most three bits for each row that they span."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xxhash
+
+Words = tuple[np.ndarray, np.ndarray]
+
+
+def words_of(mask: np.ndarray, first: int) -> Words:
+    """A mask over the rows from `first` on, as the numbers and bits of its non-empty 64-row words."""
+    padded = np.pad(mask, (first % 64, -(first + len(mask)) % 64))
+    bits = np.packbits(padded, bitorder="little").view("<u8")
+    used = np.flatnonzero(bits)
+    return used + first // 64, bits[used]
+
+
+class Selection:
+    def __init__(self, pieces: Iterable[Words]) -> None:
+        """Join what `words_of` gave for ascending runs of rows."""
+        columns = zip(words_of(np.zeros(0, bool), 0), *pieces, strict=True)
+        words, bits = (np.concatenate(column) for column in columns)
+        # Neighbouring runs may share a word.
+        firsts = np.flatnonzero(np.diff(words, prepend=-1))
+        self._words = words[firsts].astype("<i8")
+        self._bits = np.bitwise_or.reduceat(bits, firsts)
+        self._before = np.append(0, np.cumsum(np.bitwise_count(self._bits), dtype=np.int64))
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self._words.nbytes + self._bits.nbytes + self._before.nbytes
+
+    def digest(self) -> str:
+        """Depends only on which rows are in the set. Saved states hold it: never change it."""
+        digest = xxhash.xxh3_64(self._words.data)
+        digest.update(self._bits.data)
+        return digest.hexdigest()
+
+    def locate(self, ranks: np.ndarray) -> np.ndarray:
+        """The set's rows at these places, counted from its smallest."""
+        at = np.searchsorted(self._before, ranks, "right") - 1
+        bits, left = self._bits[at], (ranks - self._before[at]).astype(np.uint8)
+        place = np.zeros(len(ranks), np.uint8)
+        for width in (32, 16, 8, 4, 2, 1):
+            below = np.bitwise_count((bits >> place) & np.uint64((1 << width) - 1))
+            above = left >= below
+            left -= below * above
+            place += above * np.uint8(width)
+        return self._words[at] * 64 + place
+
+    def count_below(self, rows: np.ndarray) -> np.ndarray:
+        """How many of the set's rows are smaller than each of `rows`. The set must have one."""
+        at = np.searchsorted(self._words, rows // 64)
+        near = np.minimum(at, len(self._words) - 1)
+        lower = self._bits[near] & ((np.uint64(1) << (rows % 64).astype(np.uint64)) - np.uint64(1))
+        return self._before[at] + np.bitwise_count(lower) * (self._words[near] == rows // 64)
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """The set's rows in start:stop, ascending."""
+        first, last = np.searchsorted(self._words, [start // 64, -(-stop // 64)])
+        ones = np.flatnonzero(np.unpackbits(self._bits[first:last].view("u1"), bitorder="little"))
+        rows = self._words[first:last][ones >> 6] * 64 + (ones & 63)
+        return rows[np.searchsorted(rows, start) : np.searchsorted(rows, stop)]
