@@ -1,11 +1,12 @@
 """One schema for data whose schemas differ, and conversion to it that changes no value."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
 from rowdeal.errors import DataError
+from rowdeal.sources.take import no_columns
 
 _T = pa.types
 
@@ -44,7 +45,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, where: str) -> pa.RecordBa
     if batch.schema.equals(schema):
         return batch
     if not len(schema):
-        return batch.select([])
+        return no_columns(len(batch))
     present = dict(zip(batch.schema.names, batch.columns, strict=True))
     arrays = []
     for field in schema:
@@ -58,9 +59,15 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, where: str) -> pa.RecordBa
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def bare_rows(count: int) -> pa.RecordBatch:
-    """A batch of `count` rows and no columns."""
-    return pa.record_batch([pa.nulls(count)], ["rows"]).select([])
+def leaves(array: pa.Array) -> Iterator[pa.Array]:
+    """The flat arrays inside lists, maps and structs, in the order of their fields."""
+    if _T.is_struct(array.type):
+        for child in array.flatten():
+            yield from leaves(child)
+    elif _is_list(array.type) or _T.is_map(array.type):
+        yield from leaves(array.values)
+    else:
+        yield array
 
 
 def _common_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
@@ -97,13 +104,15 @@ def _common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if _T.is_map(a) and _T.is_map(b):
         key, item = _common_type(a.key_type, b.key_type), _common_type(a.item_type, b.item_type)
         return None if key is None or item is None else pa.map_(key, item)
-    unviewed = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    pair = [unviewed.get(t, t) if t.num_fields == 0 and "view" in str(t) else t for t in (a, b)]
+    unviewed = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+    pair = [unviewed.get(t.id, t) for t in (a, b)]
     if any(map(_T.is_floating, pair)):
         if any(map(_T.is_decimal, pair)):
             return None  # Arrow would round the decimals without a word
         if any(map(_T.is_integer, pair)):
             return pa.float64()  # the cast refuses an integer that it cannot hold
+    if any(map(_T.is_decimal, pair)):  # Arrow leaves an integer a digit short
+        pair = [pa.decimal128(20) if _T.is_integer(t) else t for t in pair]
     try:
         schemas = [pa.schema([("x", t)]) for t in pair]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

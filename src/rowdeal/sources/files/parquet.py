@@ -3,14 +3,13 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowdeal.errors import DataError
+from rowdeal.sources.files.int96 import exact_timestamps, needs_nanoseconds
 from rowdeal.sources.files.prune import Bounds
 from rowdeal.sources.files.store import Handle, Range
 from rowdeal.sources.files.tables import Batches, TableFiles, cut
@@ -18,7 +17,8 @@ from rowdeal.sources.files.tables import Batches, TableFiles, cut
 _FOOTER_BYTES = 4 << 20  # of stored footers to keep; parsed, they are several times larger
 _TAIL_BYTES = 256 << 10  # holds most footers, so that one request fetches them
 _PAGE_BYTES = 1100 << 10  # a little over the usual limit of a page
-_PREFETCH_BYTES = 64 << 20
+_PREFETCH_BYTES = 32 << 20
+_BUFFER_BYTES = 32 << 10  # pages are then read one by one, so memory does not grow with a row group
 # pyarrow.parquet's own default, from the release that has the option.
 _EXTENSIONS = {"arrow_extensions_enabled": True} if int(pa.__version__.split(".")[0]) > 20 else {}
 _LEAF_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
@@ -56,11 +56,27 @@ class ParquetFiles(TableFiles):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._footers = _Footers()
-        self._leaves: dict[int, tuple[dict[str, list[int]], set[str]]] = {}
-        self._int96_units: dict[int, str] = {}
+        self._leaves: dict[int, dict[str, list[int]]] = {}
+        self._int96: dict[int, set[str]] = {}  # by file, the columns with such timestamps
+        self._int96_unit = "us"
         super().__init__(*args, **kwargs)
+        if self._int96 and self._has_nanoseconds(min(self._int96)):
+            self._int96_unit, self._leaves = "ns", {}
+            super().__init__(*args, **kwargs)
 
-    def _reader(self, index: int, handle: Handle, unit: str = "", buffer: int = 0) -> Any:
+    def _has_nanoseconds(self, index: int) -> bool:
+        """Whether the file's first INT96 values need them; microseconds reach many more years."""
+        with self._open(index) as handle:
+            coarse, fine = self._reader(index, handle), self._reader(index, handle, "ns")
+            leaves_of = self._leaves_of(index, coarse)
+            leaves = [leaf for name in self._int96[index] for leaf in leaves_of[name]]
+            groups = list(range(coarse.num_row_groups))
+            heads = [
+                r.iter_batches(4096, groups, leaves, use_threads=False) for r in (coarse, fine)
+            ]
+            return needs_nanoseconds(*(next(head) for head in heads))
+
+    def _reader(self, index: int, handle: Handle, unit: str = "") -> Any:
         # ParquetFile would index every column at each call, and takes "a.b" for a struct's field.
         footer = self._footers.get(index)
         if footer is None:
@@ -70,13 +86,13 @@ class ParquetFiles(TableFiles):
         reader.open(
             handle.stream,
             metadata=footer,
-            buffer_size=buffer,
+            buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
-            coerce_int96_timestamp_unit=unit or self._int96_units.get(index, "us"),
+            coerce_int96_timestamp_unit=unit or self._int96_unit,
             page_checksum_verification=True,
             **_EXTENSIONS,
         )
-        if footer is None and index < len(getattr(self, "_schema_of", ())):
+        if footer is None and self._schema_of:
             handle.check()  # a footer read again must be the one that was counted
         self._footers.put(index, reader.metadata)
         return reader
@@ -86,27 +102,28 @@ class ParquetFiles(TableFiles):
         footer, schema = reader.metadata, reader.schema_arrow
         # The footer's own total is wrong in some writers' files.
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        if any(rows) and " int96 " in str(footer.schema):
+            paths, stored = reader.column_paths, footer.schema
+            legacy = [i for i in range(len(paths)) if stored.column(i).physical_type == "INT96"]
+            if legacy:
+                self._int96[index] = {paths[leaf][0] for leaf in legacy}
         return schema, rows
 
-    def _columns(self, index: int, reader: Any) -> tuple[dict[str, list[int]], set[str]]:
-        """Each column's leaves, and the columns that may hold INT96 timestamps."""
+    def _leaves_of(self, index: int, reader: Any) -> dict[str, list[int]]:
+        """The numbers of each column's leaves, which files with one schema share."""
         number = self._schema_of[index]
         if number not in self._leaves:
             leaves: dict[str, list[int]] = {}
             for leaf, path in enumerate(reader.column_paths):
                 leaves.setdefault(path[0], []).append(leaf)
-            timed = {f.name for f in self._schemas[number] if "timestamp" in str(f.type)}
-            self._leaves[number] = leaves, timed
+            self._leaves[number] = leaves
         return self._leaves[number]
 
     def _batches(
         self, index: int, handle: Handle, group: int, columns: list[str], rows: range
     ) -> Batches:
-        # Pages are read one by one, so memory does not grow with the row group.
-        buffer = max((32 << 20) // len(columns), 64 << 10) if self.remote else 32 << 10
-        buffer = min(buffer, 4 << 20)
-        reader = self._reader(index, handle, buffer=buffer)
-        leaves_of, timed = self._columns(index, reader)
+        reader = self._reader(index, handle)
+        leaves_of, int96 = self._leaves_of(index, reader), self._int96.get(index, ())
         leaves = [leaf for name in columns for leaf in leaves_of[name]]
         if self.remote:
             handle.prefetch(_first_bytes(reader.metadata.row_group(group), leaves, rows.stop))
@@ -114,13 +131,17 @@ class ParquetFiles(TableFiles):
         threads = not self.remote and rows.stop > 4096 and len(self._places) < (os.cpu_count() or 1)
         size = min(rows.step, rows.stop)
         batches = reader.iter_batches(size, [group], leaves, use_threads=threads)
+        if legacy := [leaf for name in columns if name in int96 for leaf in leaves_of[name]]:
+            other = self._reader(index, handle, "us" if self._int96_unit == "ns" else "ns")
+            twins = other.iter_batches(size, [group], legacy, use_threads=False)
+            batches = exact_timestamps(batches, twins, self._file_name(index))
         yield from cut(batches, rows.start, rows.stop, rows.step)
 
     def _stored_bytes(self, partition: int, columns: list[str]) -> dict[str, float]:
         index, number = self._places[partition].tolist()
         with self._open(index) as handle:
             reader = self._reader(index, handle)
-            group, (leaves_of, _) = reader.metadata.row_group(number), self._columns(index, reader)
+            group, leaves_of = reader.metadata.row_group(number), self._leaves_of(index, reader)
             return {
                 name: sum(_chunk_bytes(group.column(i)) for i in leaves_of[name]) / group.num_rows
                 for name in self._stored(index, columns)
@@ -134,7 +155,7 @@ class ParquetFiles(TableFiles):
         if kinds:
             with self._open(index) as handle:
                 reader = self._reader(index, handle)
-                leaves_of, _ = self._columns(index, reader)
+                leaves_of = self._leaves_of(index, reader)
                 for number, bounds in zip(groups, found, strict=True):
                     group = reader.metadata.row_group(number)
                     for name, kind in kinds.items():
@@ -188,5 +209,5 @@ def _chunk_bounds(chunk: Any, kind: pa.DataType) -> Bounds | None:
             ends, backwards = pa.array([stats.min, stats.max], kind), stats.min > stats.max
     except (ValueError, OverflowError, pa.ArrowException):  # such as text cut inside a character
         return None
-    # Some writers count no nulls where there are some, so only a required column has none.
+    # Some writers count no nulls where there are some, so their count is not trusted.
     return None if backwards else Bounds(ends[0], ends[1], True)

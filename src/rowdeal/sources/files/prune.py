@@ -28,7 +28,9 @@ class Bounds(NamedTuple):
         cases = [column.is_null()] if self.nulls else []
         if self.low is not None:
             same = self.low == self.high
-            cases.append(column == self.low if same else (column >= self.low) & (column <= self.high))
+            cases.append(
+                column == self.low if same else (column >= self.low) & (column <= self.high)
+            )
         return cases
 
 
@@ -47,7 +49,9 @@ def possible(
     fragments = []
     for number, bounds in enumerate(parts):
         # NaN is outside any bounds, and -0.0 inside those of 0.0.
-        cases = [b.cases(n) for n, b in bounds.items() if not pa.types.is_floating(schema.field(n).type)]
+        cases = [
+            b.cases(n) for n, b in bounds.items() if not pa.types.is_floating(schema.field(n).type)
+        ]
         sure = [each for each in cases if len(each) == 1]
         split = [each for each in cases if len(each) == 2][:_MOST_SPLITS]
         for terms in itertools.product(*sure, *split):

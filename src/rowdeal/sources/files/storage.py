@@ -30,8 +30,11 @@ _SPELLINGS = {
 _FLAGS = {"anonymous", "use_ssl", "allow_http", "virtual_hosted_style_request"}
 _PUBLIC = re.compile("region|endpoint|base_url|scheme|anon|allow_http|ssl|virtual|skip_sig", re.I)
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.I)
-# A secret key may hold a slash, so the user's part runs from "name:" to the "@".
-_USER = re.compile(r"(?<=://)(?:([^\s/:@]*):(?!\d+/)([^\s@]*)|([^\s/:@]+))@(?:[^\s/@]*@)*")
+# A secret key may hold a slash, so the user's part runs from "name:" to the "@", ports aside.
+_USER = re.compile(
+    r"(?<=://)(?:(?<=s3://)|(?![^\s/:@]*:\d+/))"
+    r"(?:([^\s/:@]*):([^\s@]*)|([^\s/:@]+))@(?:[^\s/@]*@)*"
+)
 _QUERY = re.compile(r"(://[^\s?]*)\?([\w.%-]+=[^\s'\"]*)")
 
 

@@ -28,9 +28,19 @@ class File(NamedTuple):
     inode: int = 0
 
 
-def hidden(name: str) -> bool:
-    """Whether writers mean readers to pass over this name. `_k=1` is a partition folder."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+def coalesce(ranges: Sequence[Range], gap: int, longest: int) -> list[tuple[Range, list[int]]]:
+    """Fewer, longer ranges that cover these, each with the numbers of those that it covers."""
+    joined: list[tuple[Range, list[int]]] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
+        offset, size = ranges[number]
+        if joined:
+            (first, length), members = joined[-1]
+            if offset <= first + length + gap and offset + size - first <= longest:
+                members.append(number)
+                joined[-1] = (first, max(length, offset + size - first)), members
+                continue
+        joined.append(((offset, size), [number]))
+    return joined
 
 
 class Handle(ABC):
@@ -55,7 +65,7 @@ class Handle(ABC):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
-            if isinstance(error, Exception) and not isinstance(error, DataError):
+            if isinstance(error, Exception) and not isinstance(error, DataError | ConnectionError):
                 self.check()  # a rewritten file looks damaged: name the true cause
         finally:
             self.stream.close()
@@ -72,15 +82,15 @@ class Store(ABC):
 
     @abstractmethod
     def walk(self, folder: str) -> list[File] | None:
-        """The files at any depth below it, hidden ones aside; None if there is no such folder."""
+        """The files at any depth below it, dotted names aside; None if it is no folder."""
 
     @abstractmethod
-    def glob(self, pattern: str) -> list[File]:
-        """The files that match, and those in folders that match."""
+    def glob(self, pattern: str) -> tuple[str, list[File]]:
+        """The folder above the first wildcard, and the files that match or lie in a match."""
 
     @abstractmethod
     def children(self, folder: str) -> list[str]:
-        """The names in a folder, hidden ones too; none if it is absent or closed to us."""
+        """The names of the files in a folder; none if it is absent or closed to us."""
 
     @abstractmethod
     def pin(self, files: Sequence[File], many: bool = False) -> list[File]:
@@ -117,7 +127,9 @@ class Store(ABC):
             message = str(error).strip() or type(error).__name__
             if not isinstance(error, DataError):
                 if isinstance(error, PermissionError):
-                    remedy = "Check its permissions."
+                    remedy = f"Check {'your credentials' if self.remote else 'its permissions'}."
+                elif isinstance(error, ConnectionError):
+                    remedy = "Check the endpoint and the network."
                 message = f"cannot read {self.name(path)}: {message.rstrip('.')}. {remedy}".strip()
             try:
                 raise DataError(self.redact(message)) from None
@@ -146,7 +158,7 @@ class LocalStore(Store):
         if real in above:  # a link to one of its own parents
             return
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not hidden(entry.name)]
+            entries = [entry for entry in scan if not entry.name.startswith(".")]
         for entry in entries:
             if entry.is_dir():
                 yield from self._walk(entry.path, above | {real})
@@ -158,12 +170,14 @@ class LocalStore(Store):
             return file
         raise DataError(f"{path} is a broken link, or was just deleted. Restore or remove it.")
 
-    def glob(self, pattern: str) -> list[File]:
-        files = []
-        for path in glob.glob(pattern, recursive=True):
+    def glob(self, pattern: str) -> tuple[str, list[File]]:
+        root, files = pattern, []
+        while not os.path.isdir(root):  # brackets in a folder that exists are no wildcard
+            root = os.path.dirname(root)
+        for path in glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True):
             below = self.walk(path.rstrip("/"))
             files += [self._listed(path)] if below is None else below
-        return files
+        return root, files
 
     def children(self, folder: str) -> list[str]:
         try:
@@ -192,12 +206,15 @@ class _LocalHandle(Handle):
         self.check()
 
     def ranges(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
-        # Not `stream.read_at`, which copies twice and spoils the stream's position.
+        # Not `stream.read_at`, which spoils the stream's position.
         number = self.stream.fileno()
         return [pa.py_buffer(read_exactly(number, offset, size)) for offset, size in ranges]
 
     def check(self) -> None:
-        if _stamp(os.fstat(self.stream.fileno())) != self._file.stamp:
+        file = self._file
+        # A decompressor closes the stream under it.
+        status = os.stat(file.path) if self.stream.closed else os.fstat(self.stream.fileno())
+        if _stamp(status) != file.stamp:
             raise self._store.changed(self._file)
 
 

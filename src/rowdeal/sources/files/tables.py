@@ -1,6 +1,7 @@
 """What the readers of table files share: one schema, partition values, identity and checks."""
 
 import contextlib
+import re
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from rowdeal.errors import DataError
 from rowdeal.sources.files.prune import Bounds, possible
 from rowdeal.sources.files.store import File, Handle, Store
 from rowdeal.sources.reader import Reader
-from rowdeal.sources.unify import bare_rows, conform, unify
+from rowdeal.sources.take import no_columns, size_of
+from rowdeal.sources.unify import conform, unify
 
 Batches = Generator[pa.RecordBatch, None, None]
 
@@ -28,7 +29,7 @@ def identity_of(store: Store, files: Sequence[File], *more: object) -> str | Non
     for file in files:
         if not file.stamp:
             return None
-        digest.update(ascii((store.name(file.path), *file[1:])).encode())
+        digest.update(ascii(tuple(file)).encode())
     return digest.hexdigest()
 
 
@@ -64,6 +65,7 @@ class TableFiles(Reader):
         self.store, self.files, self.remote = store, store.pin(files), store.remote
         self._schemas: list[pa.Schema] = []  # the distinct ones; files mostly share one
         self._row_bytes: dict[str, float] = {}
+        self._schema_of: list[int] = []
         layouts = store.map(self._layout, range(len(files)))
         self._schema_of = [number for number, _ in layouts]
         self._names = [frozenset(each.names) for each in self._schemas]
@@ -125,34 +127,38 @@ class TableFiles(Reader):
         names = self._names[self._schema_of[index]]
         return [name for name in dict.fromkeys(columns) if name in names]
 
+    def _selected(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema([self.schema.field(name) for name in columns])
+
+    def _complete(self, index: int, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        """A batch of a file's stored columns, with its constants, as `schema` has them."""
+        for name, values in self._constants.items():
+            if schema.get_all_field_indices(name) and not self._stored(index, [name]):
+                batch = batch.append_column(name, pa.repeat(values[index], len(batch)))
+        return conform(batch, schema, self._file_name(index))
+
     def read(
         self, partition: int, columns: Sequence[str], start: int, stop: int, batch_rows: int
-    ) -> Iterator[pa.RecordBatch]:
+    ) -> Batches:
         stop = min(stop, int(self.starts[partition + 1] - self.starts[partition]))
         if start >= stop:
             return
         index, group = self._places[partition].tolist()
         rows = range(start, stop, batch_rows)
-        schema = pa.schema([self.schema.field(name) for name in columns])
-        stored, where = self._stored(index, columns), self._file_name(index)
-        constants = [n for n in self._constants if n in columns and n not in stored]
+        schema, stored = self._selected(columns), self._stored(index, columns)
         missing = stop - start
         with self._open(index) as handle:
             if stored:
                 batches = self._batches(index, handle, group, stored, rows)
             else:
-                batches = (bare_rows(min(batch_rows, stop - first)) for first in rows)
+                batches = (no_columns(min(batch_rows, stop - first)) for first in rows)
             with contextlib.closing(batches):
                 for batch in batches:
                     handle.check()
-                    for name in constants:
-                        values = pa.repeat(self._constants[name][index], len(batch))
-                        batch = batch.append_column(name, values)
                     missing -= len(batch)
-                    yield conform(batch, schema, where)
+                    yield self._complete(index, batch, schema)
             if missing:
-                handle.check()
-                raise DataError(f"{where} has fewer rows than it declares. {self.remedy}")
+                raise OSError("it has fewer rows than it declares")
 
     def name(self, partition: int) -> str:
         return self._file_name(int(self._places[partition, 0]))
@@ -177,13 +183,17 @@ class TableFiles(Reader):
         """Stored sizes miss what dictionaries save, and a few rows miss the rare long ones."""
         stored = self._stored_bytes(partition, columns)
         rows = int(min(max(_SAMPLE_BYTES // (sum(stored.values()) + 1), 1), _SAMPLE_ROWS))
-        with contextlib.closing(self.read(partition, columns, 0, rows, rows)) as batches:  # type: ignore[type-var]
+        with contextlib.closing(self.read(partition, columns, 0, rows, rows)) as batches:
             batch = next(batches)
         return {n: max(_decoded(batch[n]) / len(batch), stored.get(n, 0)) for n in columns}
 
     def may_match(self, expression: pc.Expression) -> np.ndarray:
         text = str(expression)  # Arrow does not list an expression's columns; too many do no harm
-        columns = [name for name in self.schema.names if name in text]
+        columns = [
+            name
+            for name in self.schema.names
+            if name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)
+        ]
         owners = self._places[:, 0]
         by_path: list[dict[str, Bounds]] = [{} for _ in self.files]
         for name in self._constants.keys() & columns:
@@ -217,4 +227,4 @@ def _width(kind: Any) -> float | None:
 def _decoded(array: pa.Array) -> float:
     if pa.types.is_dictionary(array.type):
         return len(array) * (4 + array.dictionary.nbytes / max(len(array.dictionary), 1))
-    return array.nbytes
+    return size_of(array)
