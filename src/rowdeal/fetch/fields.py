@@ -76,6 +76,7 @@ class Recipe:
     """All the fields that a loader needs. Equal encoders are stored once."""
 
     def __init__(self, encoders: Sequence[Encoder]) -> None:
+        self.given = list(encoders)
         self.encoders = sorted({e.key: e for e in encoders}.values(), key=lambda e: e.key)
         self.key = "\n".join(encoder.key for encoder in self.encoders)
         self.columns = list(dict.fromkeys(name for e in self.encoders for name in e.columns))

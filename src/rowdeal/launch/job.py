@@ -1,7 +1,6 @@
 """A script and its inputs: packed by the caller, and run by each worker."""
 
 import contextlib
-import copy
 import importlib.machinery
 import io
 import linecache
@@ -21,7 +20,7 @@ from rowdeal.launch.context import Context, set_context
 from rowdeal.launch.environment import Place
 from rowdeal.launch.failure import WorkerError
 from rowdeal.launch.script import Script, home_module
-from rowdeal.launch.shared import SharedReader, Store, copy_rows
+from rowdeal.launch.shared import Store, reduce_reader
 from rowdeal.sources import open
 from rowdeal.sources.reader import Reader
 
@@ -93,7 +92,7 @@ def _as_source(value: Any) -> Any:
         members = value.values() if isinstance(value, dict) else value
         if not all(map(_has_rows, members)) or len(set(map(len, members))) != 1:
             return value
-    elif isinstance(value, str | os.PathLike | Mapping | list | tuple) or _is_scalar(value):
+    elif isinstance(value, str | os.PathLike | list | tuple) or _is_scalar(value) or (isinstance(value, Mapping) and not type(value).__module__.startswith("h5py.")):
         return value
     try:
         return open(value)
@@ -163,19 +162,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, CodeType):  # cloudpickle drops what tracebacks need
             name = value.co_filename
             return _locate, (*self.dispatch_table[CodeType](value), name, linecache.getlines(name))
-        if isinstance(value, Reader) and _is_composite(value):
-            # Its parts are about to be shared, and are then the same for every worker.
-            whole = copy.copy(value)
-            vars(whole).update(repeatable=True, shared=value.in_memory)
-            return whole.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if isinstance(value, Reader) and (value.in_memory or not value.repeatable):
-            return SharedReader, (self._store, copy_rows(value, self._store))
+        if isinstance(value, Reader):
+            return reduce_reader(value, self._store)
         return super().reducer_override(value)
-
-
-def _is_composite(reader: Reader) -> bool:
-    fields = vars(reader).values()
-    return any(isinstance(f, list | tuple) and f and isinstance(f[0], Reader) for f in fields)
 
 
 def _locate(make: Callable[..., CodeType], parts: Any, name: str, lines: list[str]) -> CodeType:

@@ -15,8 +15,6 @@ from rowdeal.errors import whole_number
 
 kernels = jit.lazy("rowdeal.order.kernels")
 
-MAX_ROWS = 1 << 60
-
 
 @dataclass(frozen=True)
 class Window:
@@ -98,10 +96,15 @@ class Windows(Order):
         self._lanes, self._key = lanes, key
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
-        rows = np.empty_like(positions)
-        kernels.walk_windows(
-            positions, self._lanes, self.reach, self._key, self._starts, self._shifts, rows
+        items = Lanes(self.size, self._lanes).rows(positions)
+        interleaved = len(positions) > 1 and (positions[1] - positions[0]) % self._lanes
+        by_window = np.argsort(items) if interleaved else slice(None)
+        found = np.array(items[by_window])
+        kernels.shuffle_windows(
+            found, self._lanes, self.reach, self._key, self._starts, self._shifts
         )
+        rows = np.empty_like(found)
+        rows[by_window] = found
         return rows
 
 

@@ -118,10 +118,10 @@ def matching(reader: Reader, expression: pc.Expression) -> Selection:
         found = pool.map(scan, np.flatnonzero(reader.may_match(expression)).tolist())
         selection = Selection(piece for pieces in found for piece in pieces)
     if not len(selection):
-        where = reader.name(0) if len(reader) else "the data"
-        where += (
-            " and the rest" if len(reader) and where != reader.name(len(reader.starts) - 2) else ""
+        ends = (
+            [reader.name(0), reader.name(len(reader.starts) - 2)] if len(reader) else ["the data"]
         )
+        where = " to ".join(dict.fromkeys(ends))
         raise DataError(
             f"the filter {str(expression)[:200]} leaves none of the {len(reader):,} rows of "
             f"{where}: check its values against those of {', '.join(map(repr, columns[:8]))}"

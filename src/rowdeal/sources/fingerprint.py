@@ -145,7 +145,7 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
             yield name.encode()
             yield from _canonical(field)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        # As floats, since pandas makes floats of integers with nulls; and the bits that floats lose.
+        # As floats, which pandas makes of integers with nulls; then the bits that floats lose.
         values = array.filter(valid).to_numpy(zero_copy_only=False)
         floats = values.astype("<f8") + 0.0
         yield floats.tobytes()

@@ -9,7 +9,7 @@ Words = tuple[np.ndarray, np.ndarray]
 
 
 def words_of(mask: np.ndarray, first: int) -> Words:
-    """A mask over the rows from `first` on, as the numbers and bits of its non-empty 64-row words."""
+    """A mask of the rows from `first` on, as numbers and bits of its non-empty 64-row words."""
     padded = np.pad(mask, (first % 64, -(first + len(mask)) % 64))
     bits = np.packbits(padded, bitorder="little").view("<u8")
     used = np.flatnonzero(bits)

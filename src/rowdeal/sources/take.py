@@ -5,6 +5,7 @@ it has no kernel for some types.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -178,7 +179,18 @@ def _take_array(array: pa.Array, rows: np.ndarray) -> pa.Array:
         plain = without_views(array.type)
         if plain != array.type and len(rows) * 64 >= len(array):
             return array.cast(plain).take(rows).cast(array.type)
+        if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
+            with suppress(ValueError):  # pyarrow 18 cannot build views from buffers
+                return _take_views(array, rows).cast(plain).cast(array.type)
         return _joined([array.slice(row, 1) for row in rows.tolist()])
+
+
+def _take_views(array: pa.Array, rows: np.ndarray) -> pa.Array:
+    """Take the 16-byte views as if they were the values, and point them at the same bytes."""
+    buffers = array.buffers()
+    views = pa.Array.from_buffers(pa.binary(16), len(array), buffers[:2], offset=array.offset)
+    taken = views.take(numbers_to_arrow(rows))
+    return pa.Array.from_buffers(array.type, len(rows), [*taken.buffers(), *buffers[2:]])
 
 
 def _joined(slices: list[pa.Array]) -> pa.Array:

@@ -1,4 +1,4 @@
-"""`Source.vocabulary`: a column's values by frequency, in memory that grows with the distinct ones."""
+"""`Source.vocabulary`: a column's values by frequency, counted batch by batch."""
 
 from typing import Any
 
@@ -46,8 +46,9 @@ def _items(array: pa.Array) -> pa.Array:
     if pa.types.is_floating(array.type):
         values = pc.add(array.cast(pa.float64()), 0.0)  # adding turns -0.0 into 0.0
         return values.filter(pc.invert(pc.is_nan(values)))
-    large = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-    return array.cast(large[array.type]) if array.type.id in {t.id for t in large} else array
+    if pa.types.is_string(array.type):  # the distinct values may exceed 2 GiB
+        return array.cast(pa.large_string())
+    return array.cast(pa.large_binary()) if pa.types.is_binary(array.type) else array
 
 
 def _merged(counts: list[pa.Table]) -> pa.Table:

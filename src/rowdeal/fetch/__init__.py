@@ -1,0 +1,1 @@
+"""Fetchers: from stored-row numbers to fields, within a memory budget."""

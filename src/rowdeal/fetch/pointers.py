@@ -1,0 +1,66 @@
+"""Raw memory access for the kernels, which address rows in many separate buffers.
+
+Every access is `base + offset`, unaligned, little-endian, and of a literal size in bytes.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def _pointer(builder: Any, base: Any, offset: Any, size: int = 1) -> Any:
+    address = builder.gep(builder.inttoptr(base, _BYTE.as_pointer()), [offset])
+    return builder.bitcast(address, ir.IntType(8 * size).as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def load(context: Any, base: Any, offset: Any, size: Any) -> Any:
+    """The signed integer at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(_pointer(builder, args[0], args[1], size.literal_value), align=1)
+        return builder.sext(value, _LONG)
+
+    return types.int64(types.int64, types.int64, size), emit
+
+
+@intrinsic(prefer_literal=True)
+def store(context: Any, base: Any, offset: Any, size: Any, value: Any) -> Any:
+    """Write the low bytes of an integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        low = builder.trunc(args[3], ir.IntType(8 * size.literal_value))
+        builder.store(low, _pointer(builder, args[0], args[1], size.literal_value), align=1)
+
+    return types.void(types.int64, types.int64, size, types.int64), emit
+
+
+@intrinsic
+def copy(context: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(address, _BYTE.as_pointer()) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(context: Any, base: Any, offset: Any) -> Any:
+    """Start loading a cache line. A bad address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [_pointer(builder, *args), _INT(0), _INT(3), _INT(1)])
+
+    return types.void(types.int64, types.int64), emit
+
+
+write_at = types.ExternalFunction(
+    "pwrite", types.int64(types.int32, types.int64, types.int64, types.int64)
+)
