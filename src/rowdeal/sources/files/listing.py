@@ -52,8 +52,10 @@ def find(store: Store, path: str) -> Found:
         if (files := store.walk(path)) is not None:
             return Found(path, path, sorted(files))
         pattern = bool(re.search(r"[*?\[]", path)) and not path.startswith("http")
-        if pattern and (files := store.glob(path)):
-            return Found(path(path), sorted(set(files)))
+        if pattern:
+            root, files = store.glob(path)
+            if files:
+                return Found(path, root, sorted(set(files)))
     problem = "no file matches {}" if pattern else "{} does not exist"
     raise DataError(f"{problem.format(store.name(path))}. Check the path.")
 
@@ -154,7 +156,8 @@ def _no_data(store: Store, founds: Sequence[Found], format: str | None) -> DataE
 
 def hive_values(founds: Sequence[Found], files: Sequence[File]) -> dict[str, pa.Array]:
     """For each key of the `key=value` folders below what all paths share, each file's value."""
-    shared = len(os.path.commonprefix([found.root.split("/") for found in founds]))
+    roots = [found.root.split("/") for found in founds]
+    shared = len(os.path.commonprefix(roots))  # noqa: RUF071  # lists of names, not characters
     columns: dict[str, list[str | None]] = {}
     for index, file in enumerate(files):
         for folder in file.path.partition("?")[0].split("/")[shared:-1]:
