@@ -4,6 +4,7 @@ from rowdeal.columns import (
     Ragged,
     category,
     col,
+    image,
     mask,
     not_null,
     not_padding,
@@ -13,11 +14,13 @@ from rowdeal.columns import (
 )
 from rowdeal.errors import DataError
 from rowdeal.launch import WorkerError, get_context, run_script
+from rowdeal.loader import Loader
 from rowdeal.order import Window
 from rowdeal.sources import Source, open
 
 __all__ = [
     "DataError",
+    "Loader",
     "Ragged",
     "Source",
     "Window",
@@ -25,6 +28,7 @@ __all__ = [
     "category",
     "col",
     "get_context",
+    "image",
     "mask",
     "not_null",
     "not_padding",

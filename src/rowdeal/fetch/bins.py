@@ -37,7 +37,9 @@ class Bins:
         offsets = self._cursors[bins]
         self._cursors[bins] += sizes
         done = 0
-        while (done := kernels.write_all(self._descriptor, address(data), cuts, offsets, done)) < len(bins):
+        while (
+            done := kernels.write_all(self._descriptor, address(data), cuts, offsets, done)
+        ) < len(bins):
             # Python finishes a short write, or raises the error that the kernel cannot.
             write_at(self._descriptor, data[cuts[done] : cuts[done + 1]], int(offsets[done]))
             done += 1

@@ -54,7 +54,9 @@ def limit() -> int:
     """Bytes that stores may fill: ROWDEAL_CACHE_LIMIT, or a quarter of the disk."""
     if text := os.environ.get("ROWDEAL_CACHE_LIMIT"):
         return parse_bytes("ROWDEAL_CACHE_LIMIT", text)
-    return shutil.disk_usage(next(p for p in [folder(), *folder().parents] if p.exists())).total // 4
+    return (
+        shutil.disk_usage(next(p for p in [folder(), *folder().parents] if p.exists())).total // 4
+    )
 
 
 def scratch_file() -> IO[bytes]:

@@ -79,7 +79,11 @@ class DiskStore:
 
     def first_fault(self) -> int | None:
         """The first stored row that an encoder rejected."""
-        found = (int(s) + r.fault for s, r in zip(self.starts, self.records, strict=False) if r.fault >= 0)
+        found = (
+            int(s) + r.fault
+            for s, r in zip(self.starts, self.records, strict=False)
+            if r.fault >= 0
+        )
         return next(found, None)
 
     def read(self, index: int, out: np.ndarray) -> Segment:

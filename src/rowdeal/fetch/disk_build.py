@@ -89,7 +89,9 @@ class _Writer:
                     cache.make_room(descriptor, expected // 2)
             with job.meter.timing("read"):
                 write_at(descriptor, data, offset)
-                records.append(Record(self.name, offset, len(data), checksum(data), rows, segment.fault))
+                records.append(
+                    Record(self.name, offset, len(data), checksum(data), rows, segment.fault)
+                )
             advance(rows)
         return records
 

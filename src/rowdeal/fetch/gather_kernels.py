@@ -22,7 +22,9 @@ _SIGNS = np.array([(_MASKS[c] + 1) >> 1 if c & SIGNED else 0 for c in range(32)]
 
 
 @kernel
-def find(rows: np.ndarray, starts: np.ndarray, cells: np.ndarray, shift: int, out: np.ndarray) -> None:
+def find(
+    rows: np.ndarray, starts: np.ndarray, cells: np.ndarray, shift: int, out: np.ndarray
+) -> None:
     """For each row, the last start at or before it. cells[c] is that for row c << shift."""
     for i in range(len(rows)):
         cell = u64(rows[i] >> shift)

@@ -74,7 +74,13 @@ def _join(field: Field, parts: list[Encoded], copy: bool, allocate: Allocate) ->
         values = [run.values.reshape(-1)[run.offsets[0] : run.offsets[-1]] for run in runs]
         return Runs(own(values), np.cumsum(lengths))
     blocks = [
-        own([p.reshape(len(p), w) if p.ndim > 1 else p.reshape(-1, w) for p, w in zip(part, field.widths, strict=True)], 1)
+        own(
+            [
+                p.reshape(len(p), w) if p.ndim > 1 else p.reshape(-1, w)
+                for p, w in zip(part, field.widths, strict=True)
+            ],
+            1,
+        )
         for part in parts
     ]
     return blocks[0] if len(blocks) == 1 else own(blocks)

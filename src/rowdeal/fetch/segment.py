@@ -130,7 +130,9 @@ class _Pieces:
         self.table: list[tuple[int, ...]] = []
         self._arrays: list[object] = []
 
-    def add(self, slot: int, values: np.ndarray, count: int, skip: int = 0, *run: np.ndarray) -> None:
+    def add(
+        self, slot: int, values: np.ndarray, count: int, skip: int = 0, *run: np.ndarray
+    ) -> None:
         self._arrays.append((values, run))
         offsets, starts = map(address, run) if run else (0, 0)
         self.table.append(

@@ -106,11 +106,15 @@ class _Epoch(Feed):
 
     def _scatter(self, disk: DiskStore, stop: Stop) -> DiskStore:
         spill, steps = self._spill, self._wants.steps
-        windows = [steps[i : i + self.window_steps] for i in range(0, len(steps), self.window_steps)]
+        windows = [
+            steps[i : i + self.window_steps] for i in range(0, len(steps), self.window_steps)
+        ]
         wanted = len(steps) * self._wants.rows_per_step
         file = spill.take_file(int(min(wanted * self._row_bytes, disk.nbytes)))
         weakref.finalize(self, spill.spare.append, file)
-        window_bytes = min(self.window_steps, len(steps)) * self._wants.rows_per_step * self._row_bytes
+        window_bytes = (
+            min(self.window_steps, len(steps)) * self._wants.rows_per_step * self._row_bytes
+        )
         self._bins = Bins(file.fileno(), len(windows), window_bytes)
 
         ends = np.cumsum([0, *(record.nbytes for record in disk.records)])
@@ -123,7 +127,9 @@ class _Epoch(Feed):
         layouts, memory = Layouts(), pages(int(np.diff(ends[slabs]).max()))
         self._buffer = pages(spill.portion(_BUFFER))
         with cache.scratch_file() as lists_file:
-            lists = Bins(lists_file.fileno(), self._slabs, 4 * (wanted / self._slabs + len(windows)))
+            lists = Bins(
+                lists_file.fileno(), self._slabs, 4 * (wanted / self._slabs + len(windows))
+            )
             self._list(windows, disk.starts[slabs], lists, stop)
             for slab in filter(lists.size, range(self._slabs)):
                 segments = []
@@ -168,10 +174,14 @@ class _Epoch(Feed):
                 stop.check()
                 rest = located.addresses[done:], located.kinds[done:], located.layouts
                 with self._job.meter.timing("read"):
-                    copied = kernels.copy_rows(*rest, address(self._buffer), len(self._buffer), ends)
+                    copied = kernels.copy_rows(
+                        *rest, address(self._buffer), len(self._buffer), ends
+                    )
                     if not copied:
                         self._buffer = pages(int(ends[1]))
-                    self._bins.append(windows, self._buffer, ends[np.clip(bounds - done, 0, copied)])
+                    self._bins.append(
+                        windows, self._buffer, ends[np.clip(bounds - done, 0, copied)]
+                    )
                 done += copied
 
     def load(self, steps: range, stop: Stop) -> Rows:

@@ -79,7 +79,9 @@ class Store:
         layouts, table = Layouts(), []
         for s in segments:
             base = address(s.buffer)
-            table.append((base + s.rows_at, s.stride, base + s.offsets_at, layouts.number(s.layout)))
+            table.append(
+                (base + s.rows_at, s.stride, base + s.offsets_at, layouts.number(s.layout))
+            )
         self._table, self._layouts = np.array(table, np.int64), layouts.table()
 
     def first_fault(self) -> int | None:

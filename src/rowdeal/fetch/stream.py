@@ -42,7 +42,7 @@ class Stream(Fetcher):
         self._most_cursors = 2 * lanes
 
     def feed(self, wants: Wants) -> Feed | Rows:
-        if len(self._held) == len(self._partitions):
+        if self._keep and len(self._held) == len(self._partitions):
             return self._rows(range(len(self._partitions)))
         return _Feed(self, wants, max(int(self._window_rows / wants.rows_per_step), 1))
 

@@ -1,0 +1,128 @@
+"""Making the batches of several steps at once: fetch, deliver, transform, convert."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowdeal.columns import Layout, Ragged
+from rowdeal.columns.output import Chunk
+from rowdeal.deal.plan import Deal
+from rowdeal.fetch.fetcher import Job, Rows
+from rowdeal.fetch.memory import Recycler
+from rowdeal.order.orders import derive_key
+
+Transform = Callable[[Any, np.random.Generator], Any]
+#: converter(dtype): the function that turns NumPy arrays of that type into the framework's.
+Converter = Callable[[np.dtype], Callable[[np.ndarray], Any]]
+
+
+class Made(NamedTuple):
+    #: (rows, batch) for each step, up to the one that raised `error`.
+    batches: list[tuple[int, Any]]
+    error: Exception | None
+    nbytes: int
+    #: Processor time, which unlike wall time leaves out waiting for the GIL.
+    seconds: float
+
+
+class Maker:
+    """Safe on several threads. It must not refer to the loader, or that would never be freed."""
+
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        transform: Transform | None,
+        converter: Converter | None,
+        memory: int,
+    ) -> None:
+        self._job, self._layout = job, layout
+        self._transform, self._converter = transform, converter
+        self._recycler = Recycler(memory)
+        #: Python objects made for each step.
+        self.leaves = len(layout.outputs)
+
+    def make(self, deal: Deal, steps: range, source: Rows, at: int) -> Made:
+        """`at` rows of `source` come before those of these steps."""
+        job, layout, plan = self._job, self._layout, deal.plan
+        start, nbytes = time.thread_time(), 0
+
+        def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            nonlocal nbytes
+            array = self._recycler.allocate(shape, dtype)
+            nbytes += array.nbytes
+            return array
+
+        def place(index: int) -> str:
+            row = int(stored[index])
+            return f"{job.reader.name(job.reader.partition_of(row))}, row {row}"
+
+        with job.meter.timing("gather"):
+            rows, bounds, real = deal.pick(steps)
+            stored = plan.view.locate(rows)
+        fields = source.fetch(stored, at, allocate)
+        chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)
+        with job.meter.timing("decode"):
+            values = layout.deliver(fields, chunk)
+            if self._converter is not None and self._transform is None:
+                values = [_convert_all(self._converter, leaves) for leaves in values]
+            counts = map(int.__sub__, bounds[1:], bounds)
+            batches = list(zip(counts, layout.assemble(values), strict=True))
+        error = None
+        if self._transform is not None:
+            with job.meter.timing("transform"):
+                error = self._transform_all(self._transform, deal, steps, batches)
+        return Made(batches, error, nbytes + 2 * rows.nbytes, time.thread_time() - start)
+
+    def _transform_all(
+        self, transform: Transform, deal: Deal, steps: range, batches: list[tuple[int, Any]]
+    ) -> Exception | None:
+        plan = deal.plan
+        for index, (step, (rows, batch)) in enumerate(zip(steps, batches, strict=True)):
+            try:
+                self._job.stop.check()
+                key = derive_key("transform", plan.seed, deal.epoch, step, plan.ranks.rank)
+                result = transform(batch, np.random.default_rng(key))
+                batches[index] = rows, finish(result, rows, self._converter)
+            except Exception as error:
+                error.add_note(f"in the transform, at step {step} of epoch {deal.epoch}")
+                del batches[index:]
+                return error
+        return None
+
+
+def _convert_all(converter: Converter, leaves: list[Any]) -> list[Any]:
+    if not isinstance(leaves[0], Ragged):
+        return list(map(converter(leaves[0].dtype), leaves))
+    values, offsets = (_convert_all(converter, list(part)) for part in zip(*leaves, strict=True))
+    return list(map(Ragged, values, offsets))
+
+
+def finish(value: Any, rows: int | None, converter: Converter | None, path: str = "") -> Any:
+    """What a transform returned, with its row count checked and its arrays converted."""
+    if isinstance(value, Mapping):
+        return {key: finish(v, rows, converter, f"{path}[{key!r}]") for key, v in value.items()}
+    if isinstance(value, Ragged):
+        _check_rows(len(value.offsets) - 1, rows, path)
+        return Ragged(*(finish(part, None, converter) for part in value))
+    if isinstance(value, tuple):
+        parts = [finish(v, rows, converter, f"{path}[{i}]") for i, v in enumerate(value)]
+        return value._make(parts) if hasattr(value, "_make") else tuple(parts)
+    if value is None and not path:
+        raise TypeError("transform returned None: it must return the batch")
+    if isinstance(value, list) or len(getattr(value, "shape", ())):
+        _check_rows(len(value) if isinstance(value, list) else value.shape[0], rows, path)
+    if not isinstance(value, np.ndarray):
+        return value
+    value = np.require(value, requirements="CW")
+    return value if converter is None else converter(value.dtype)(value)
+
+
+def _check_rows(found: int, rows: int | None, path: str) -> None:
+    if rows is not None and found != rows:
+        raise ValueError(
+            f"transform returned {found} rows in batch{path} for a batch of {rows}. It must keep "
+            "the row count and nest with tuples or dicts; to leave rows out, use Source.filter."
+        )

@@ -1,0 +1,231 @@
+"""Batches made ahead of the loop, on background threads and across the ends of epochs.
+
+Steps are made in *chunks*, because every call into Python has to win the GIL from the loop. The
+thread that takes batches hands out all the work, so nothing runs far ahead of it.
+"""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import CancelledError, Future, wait
+from typing import Any
+
+from rowdeal.deal.batches import Made, Maker
+from rowdeal.deal.budget import CHUNK_BYTES, Budget
+from rowdeal.deal.plan import Deal, Place, Plan
+from rowdeal.fetch.fetcher import Feed, Fetcher, Rows
+from rowdeal.threads import Pool, Stop
+
+_CHUNK_SECONDS = 0.05
+_CHUNK_LEAVES = 2048  # making more holds the GIL for longer than a loop should wait
+
+
+class _Epoch:
+    """A deal, and the rows that feed it."""
+
+    def __init__(self, deal: Deal, fetcher: Fetcher) -> None:
+        self.deal, self.stop = deal, Stop(fetcher.job.stop)
+        self.feed = fetcher.feed(deal)
+        self.window_steps = self.feed.window_steps if isinstance(self.feed, Feed) else None
+        self.prepared: Future[None] | None = None
+
+
+class Prefetcher:
+    def __init__(self, plan: Plan, fetcher: Fetcher, maker: Maker, budget: Budget) -> None:
+        self.plan, self._meter, self._stop = plan, budget.job.meter, budget.job.stop
+        self._tools: tuple[Fetcher, Maker] | None = fetcher, maker
+        self._threads, self._memory = fetcher.threads, budget.batches
+        self._making = Pool(fetcher.threads, self._stop)
+        self._loading, self._preparing = Pool(1, self._stop), Pool(1, self._stop)
+        self._lock = threading.Lock()
+        self._least_bytes = self._step_bytes = budget.step_bytes
+        self._chunk_steps = 1
+        self._most_steps = max(_CHUNK_LEAVES // maker.leaves, 1)
+        self._epochs: deque[_Epoch] = deque()
+        self._windows: dict[tuple[_Epoch, int], Future[Rows]] = {}
+        self._queue: deque[tuple[Deal, range, Future[Made]]] = deque()
+        self._clear()
+
+    def _clear(self) -> None:
+        while self._queue:
+            self._queue.pop()[2].cancel()
+        # The batches at hand are those of `_deal` from `_step` on.
+        self._ready: deque[tuple[int, Any]] = deque()
+        self._error: Exception | None = None
+        self._deal: Deal | None = None
+        self._step = 0
+        #: The next chunk to hand out: its epoch, steps left there, and rows before it in its window.
+        self._ahead: tuple[_Epoch, range, int] | None = None
+
+    def close(self) -> None:
+        """Without the lock: a thread that waits for a batch holds it, and must be woken."""
+        for pool in (self._making, self._loading, self._preparing):
+            pool.close()
+        self._tools = None
+        self._epochs, self._windows, self._queue = deque(), {}, deque()
+        self._clear()
+
+    def find(self, place: Place) -> tuple[Deal, int]:
+        """A deal and its step at this place; one that is under way, if there is any."""
+        deals = [self._deal, *(entry[0] for entry in list(self._queue))]
+        for deal in (*deals, *(epoch.deal for epoch in list(self._epochs))):
+            if deal is not None and (step := deal.step_at(place)) is not None:
+                return deal, step
+        deal = self.plan.deal(place)
+        return deal, deal.steps.start
+
+    def take(self, deal: Deal, step: int) -> Any:
+        """The batch of this step. It is at hand if the one before it was the last taken."""
+        with self._lock:
+            if step != self._step or deal is not self._deal or not self._ready:
+                self._fill(deal, step)
+            rows, batch = self._ready.popleft()
+            self._step = step + deal.steps.step
+            self._meter.batches += 1
+            self._meter.rows += rows
+            return batch
+
+    def _fill(self, deal: Deal, step: int) -> None:
+        start = time.perf_counter()
+        try:
+            if self._error is not None and deal is self._deal and step == self._step:
+                raise self._error
+            moved = not self._queue or self._queue[0][0] is not deal or self._queue[0][1][0] != step
+            if moved:
+                self._move(deal, step)
+            # A peek must not set off the work of another epoch.
+            self._hand_out(look_ahead=not moved)
+            _, steps, future = self._queue.popleft()
+            made = future.result()
+            if made.error is not None and not made.batches:
+                raise made.error
+            self._ready, self._error = deque(made.batches), made.error
+            self._deal, self._step = deal, step
+            self._learn(len(steps), made)
+            self._hand_out(look_ahead=not moved)
+        except BaseException as error:
+            self._clear()  # a later pass tries afresh
+            while self._epochs:
+                self._epochs.pop().stop.set()
+            self._windows = {}
+            if isinstance(error, CancelledError):
+                raise RuntimeError("the loader was closed during this pass") from None
+            raise
+        finally:
+            self._meter.add("wait", time.perf_counter() - start)
+
+    def _learn(self, steps: int, made: Made) -> None:
+        self._step_bytes = max(made.nbytes / steps, self._least_bytes)
+        nbytes = min(CHUNK_BYTES, self._memory / (self._threads + 3))
+        fitting = min(nbytes / self._step_bytes, steps * _CHUNK_SECONDS / max(made.seconds, 1e-6))
+        self._chunk_steps = max(int(min(fitting, 4 * self._chunk_steps, self._most_steps)), 1)
+
+    def _move(self, deal: Deal, step: int) -> None:
+        self._clear()
+        epoch, index = self._epoch(deal), deal.steps.index(step)
+        at = 0
+        if epoch.window_steps is not None:
+            at = deal.count(deal.steps[index - index % epoch.window_steps : index])
+        self._ahead = epoch, deal.steps[index:], at
+
+    def _epoch(self, deal: Deal) -> _Epoch:
+        """The deal's epoch, being prepared. Two are kept: a spilled one fills a file."""
+        epoch = next((epoch for epoch in self._epochs if epoch.deal is deal), None)
+        if epoch is not None:
+            self._epochs.remove(epoch)
+        else:
+            if len(self._epochs) == 2:
+                self._retire(self._epochs.popleft())
+            epoch = _Epoch(deal, self._open()[0])
+            if isinstance(epoch.feed, Feed):
+                epoch.prepared = self._preparing.submit(epoch.feed.prepare, epoch.stop)
+        self._epochs.append(epoch)
+        return epoch
+
+    def _retire(self, epoch: _Epoch) -> None:
+        if not any(deal is epoch.deal for deal, _, _ in self._queue):
+            epoch.stop.set()
+
+    def _following(self, epoch: _Epoch) -> _Epoch:
+        place = Place(epoch.deal.epoch + 1)
+        for other in self._epochs:
+            if other.deal.epoch == place.epoch and not other.deal.schedule.origin:
+                return other
+        self._epoch(epoch.deal)  # so that the other one goes
+        return self._epoch(self.plan.deal(place))
+
+    def _open(self) -> tuple[Fetcher, Maker]:
+        if (tools := self._tools) is None:
+            raise CancelledError
+        return tools
+
+    def _hand_out(self, look_ahead: bool) -> None:
+        """Queue as many chunks as keep the threads busy and fit the memory."""
+        maker = self._open()[1]
+        affordable = int(self._memory / (self._step_bytes * self._chunk_steps)) - 1
+        while self._ahead is not None and len(self._queue) < max(
+            min(affordable, 2 * self._threads), 1
+        ):
+            epoch, left, at = self._ahead
+            if not left:
+                if not look_ahead or not self._run_on(epoch):
+                    return
+                continue
+            deal, steps = epoch.deal, left[: self._chunk_steps]
+            source: Any = epoch.feed
+            after = 0
+            if (size := epoch.window_steps) is not None:
+                window, within = divmod(deal.steps.index(steps[0]), size)
+                steps = steps[: size - within]
+                source = self._window(epoch, window, look_ahead)
+                after = at + deal.count(steps) if within + len(steps) < size else 0
+            future = self._making.submit(_make, maker, deal, steps, source, at)
+            self._queue.append((deal, steps, future))
+            self._ahead = epoch, left[len(steps) :], after
+
+    def _run_on(self, epoch: _Epoch) -> bool:
+        """Carry on into the next epoch, unless two spilled or streamed ones are in use."""
+        if epoch.window_steps is not None and epoch.deal is not self._deal:
+            return False
+        try:
+            following = self._following(epoch)
+        except ValueError:  # that epoch cannot be dealt, which matters only if it is reached
+            return False
+        self._ahead = following, following.deal.steps, 0
+        return bool(following.deal.steps)
+
+    def _window(self, epoch: _Epoch, index: int, look_ahead: bool) -> "Future[Rows]":
+        """A window being loaded, and behind it the next. Earlier ones are let go."""
+        assert epoch.window_steps is not None
+        wanted, following = [(epoch, index)], None
+        if look_ahead and epoch.deal is self._deal:
+            try:
+                following = self._following(epoch)
+            except ValueError:
+                following = None
+        if (index + 1) * epoch.window_steps < len(epoch.deal.steps):
+            wanted.append((epoch, index + 1))
+        elif following is not None and following.prepared is not None and following.deal.steps:
+            wanted.append((following, 0))
+        for key in self._windows.keys() - wanted:
+            self._windows.pop(key)
+        for key in wanted:
+            if key not in self._windows:
+                earlier = [future for _, _, future in self._queue]
+                self._windows[key] = self._loading.submit(_load, *key, earlier)
+        return self._windows[epoch, index]
+
+
+def _load(epoch: _Epoch, index: int, earlier: "list[Future[Made]]") -> Rows:
+    """Wait for the `earlier` chunks first: they hold the window whose memory this one takes."""
+    assert isinstance(epoch.feed, Feed) and epoch.prepared and epoch.window_steps
+    wait(earlier)
+    earlier.clear()
+    epoch.prepared.result()
+    epoch.stop.check()
+    size = epoch.window_steps
+    return epoch.feed.load(epoch.deal.steps[index * size : (index + 1) * size], epoch.stop)
+
+
+def _make(maker: Maker, deal: Deal, steps: range, source: "Rows | Future[Rows]", at: int) -> Made:
+    return maker.make(deal, steps, source.result() if isinstance(source, Future) else source, at)
