@@ -46,3 +46,12 @@ def check_contract(reader, expected):
     assert all(0 < len(batch) <= 7 for batch in batches)
     assert pa.Table.from_batches(batches).equals(expected.select(backwards[:1])[start:stop])
     assert reader.row_bytes(backwards) > 0
+
+
+def assert_same_values(actual, expected, where):
+    """Like `equals`, but a NaN equals a NaN, and types may differ."""
+    assert actual.column_names == expected.column_names, where
+    for got, wanted in zip(actual.columns, expected.columns, strict=True):
+        if pa.types.is_timestamp(got.type):
+            wanted = wanted.cast(got.type)
+        assert got.equals(wanted) or repr(got.to_pylist()) == repr(wanted.to_pylist()), where

@@ -1,13 +1,13 @@
-import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from column_data import ANY_TYPE, random_table
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rowdeal
+from column_data import ANY_TYPE, random_table
+from file_readers import assert_same_values
 from rowdeal.arrow import Loader
 
 
@@ -86,14 +86,8 @@ def test_dictionaries_that_outgrow_their_indices_together_get_wider_ones():
     assert all(batch["x"].dictionary.to_pylist() == np.ravel(words).tolist() for batch in loaded)
 
 
-def _comparable(column):
-    """Values whose NaNs compare equal, and whose timestamps may lie outside Python's years."""
-    if pa.types.is_timestamp(column.type):
-        column = column.cast(pa.int64())
-    return repr(column.to_pylist())
-
-
 def test_files_of_other_writers_equal_what_their_own_readers_give(shared_data):
+    lance = pytest.importorskip("lance")
     tables = {path: pq.ParquetFile(path).read() for path in shared_data.glob("parquet-*/*.parquet")}
     int96 = shared_data / "parquet-testing" / "int96_from_spark.parquet"
     tables[int96] = rowdeal.open(int96).to_arrow()  # pyarrow wraps its dates
@@ -109,9 +103,7 @@ def test_files_of_other_writers_equal_what_their_own_readers_give(shared_data):
             continue
         actual = pa.Table.from_batches(epoch(path, 777))
         assert actual.schema == rowdeal.open(path).schema, path
-        assert actual.column_names == expected.column_names, path
-        for got, wanted in zip(actual.columns, expected.columns, strict=True):
-            assert got.equals(wanted) or _comparable(got) == _comparable(wanted), path
+        assert_same_values(actual, expected, path)
 
 
 @pytest.mark.slow

@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from column_data import ANY_TYPE, random_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rowdeal
+from column_data import ANY_TYPE, random_table
 from rowdeal.pandas import Loader
 
 

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from column_data import INTEGERS, JAX_LIKE, batches, lists, load, same
 
 import rowdeal
+from column_data import INTEGERS, JAX_LIKE, batches, lists, load, same
 from rowdeal import DataError, category
 
 

@@ -2,10 +2,10 @@ import pickle
 
 import numpy as np
 import pyarrow as pa
-from column_data import ANY_TYPE, random_array
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from column_data import ANY_TYPE, random_array
 from rowdeal.columns.codec import TableCodec, slice_fields
 from rowdeal.fetch.fields import Runs
 

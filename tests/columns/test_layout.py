@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from column_data import NUMBERS, TEXTS, batches, lists, random_table, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rowdeal
+from column_data import NUMBERS, TEXTS, batches, lists, random_table, same
 from rowdeal import DataError, Ragged, col, mask, not_padding, padded, row_index, stack
 
 DATA = {"a": [1], "b": [2], "ids": [[3]]}

@@ -1,10 +1,10 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from column_data import JAX_LIKE, batches, lists, load, random_array, same
 from hypothesis import given
 from hypothesis import strategies as st
 
+from column_data import JAX_LIKE, batches, lists, load, random_array, same
 from rowdeal import DataError, category, col, mask, not_null, padded
 
 ROWS = [[0, 1], [], None, [2]]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from column_data import JAX_LIKE, NUMBERS, TORCH_LIKE, batches, lists, load, same
 
+from column_data import JAX_LIKE, NUMBERS, TORCH_LIKE, batches, lists, load, same
 from rowdeal import DataError, col, not_null
 
 BIG = 2**53 + 1

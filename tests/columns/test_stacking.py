@@ -1,8 +1,8 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from column_data import JAX_LIKE, TORCH_LIKE, batches, same
 
+from column_data import JAX_LIKE, TORCH_LIKE, batches, same
 from rowdeal import DataError, category, col, mask, not_null, not_padding, padded, row_index, stack
 
 TABLE = pa.table(

@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
-from column_data import JAX_LIKE, batches, lists, load, same
 
+from column_data import JAX_LIKE, batches, lists, load, same
 from rowdeal import DataError, col
 
 WORDS = ["skipped", "", None, "naïve and longer than twelve bytes", "a\0"]

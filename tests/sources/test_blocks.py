@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from reading import assert_reads_as
 
 import rowdeal
+from reading import assert_reads_as
 from rowdeal import DataError
 
 X = np.arange(1800, dtype="f4").reshape(600, 3)

@@ -5,9 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import assert_reads_as
 
 import rowdeal
+from reading import assert_reads_as
 from rowdeal import DataError
 from rowdeal.sources import view_of
 from rowdeal.sources.filter import filter_view, matching
@@ -67,7 +67,7 @@ def test_filters_chain_and_are_described_for_ever_by_the_rows_they_keep(folder):
     parent = rowdeal.open(folder).filter(pc.field("id") >= 600)
     child = parent.filter(pc.field("i") == 1)
     reader = assert_reads_as(child, TABLE[600:].filter(pc.field("i") == 1))
-    assert view_of(parent).describe() == [["filter", 400, "PIN"]]
+    assert view_of(parent).describe() == [["filter", 400, "67e5a0a78762c8a2"]]
     assert len(view_of(child).describe()) == 2
     assert reader.name(0).endswith("1.parquet")
     assert len({view_of(data).reader.identity() for data in (folder, parent, child)}) == 3

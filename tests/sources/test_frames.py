@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from reading import assert_reads_as
 
 import rowdeal
+from reading import assert_reads_as
 from rowdeal import DataError
 from rowdeal.sources import view_of
 from rowdeal.sources.frames import to_pandas
@@ -77,7 +77,7 @@ def test_names_become_strings_and_series_keep_theirs():
         pd.Series([BIG, 0.5], dtype=object),
         [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 12)],
         [np.ones((2, 2)), np.ones((2, 3))],
-        [np.ones(2, "i4"), np.array([0.5])],
+        [np.array([BIG]), np.array([0.5])],
     ],
 )
 def test_a_column_that_arrow_cannot_hold_fails_only_when_asked_for(values):

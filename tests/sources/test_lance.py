@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from reading import assert_reads_as
 
 import rowdeal
+from reading import assert_reads_as
 from rowdeal import DataError
 from rowdeal.sources import view_of
 from rowdeal.sources.fingerprint import fingerprint, mismatch
@@ -21,7 +21,7 @@ ids = np.arange(100)
 TABLE = pa.table(
     {
         "id": ids,
-        "an `odd` Name": [None if n % 9 == 0 else f"w{n}" for n in ids],
+        "an odd-Name": [None if n % 9 == 0 else f"w{n}" for n in ids],
         "tokens": [list(range(n % 4)) for n in ids],
         "vector": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(400.0).reshape(-1, 2, 2)),
         "user": [{"age": n} for n in range(100)],

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pytest
-from reading import assert_reads_as
 
 import rowdeal
+from reading import assert_reads_as
 from rowdeal import DataError
 from rowdeal.sources import view_of
 
@@ -42,6 +42,7 @@ def test_polars_columns_that_arrow_cannot_hold_fail_only_when_asked_for():
             source.to_arrow([name])
 
 
+@pytest.mark.filterwarnings("ignore:Arrow output on a DB-API result")
 def test_duckdb_relations_and_results_run_once():
     connection = pytest.importorskip("duckdb").connect()
     connection.register("t", TABLE)
@@ -118,6 +119,7 @@ def test_hugging_face_data_sets_keep_their_selection(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_ray_dataset_is_sent_to_distribute():
     dataset = pytest.importorskip("ray.data").Dataset
     with pytest.raises(TypeError, match=r"rowdeal\.ray\.distribute"):

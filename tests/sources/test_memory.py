@@ -5,9 +5,9 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pytest
-from reading import assert_reads_as
 
 import rowdeal
+from reading import assert_reads_as
 from rowdeal import DataError
 from rowdeal.sources import view_of
 from rowdeal.sources.arrays import array_to_arrow, arrow_type
@@ -148,6 +148,6 @@ def test_torch_tensors_are_read():
 def test_reading_arrays_imports_no_other_library():
     script = (
         "import sys, numpy, rowdeal; rowdeal.open({'x': numpy.ones((3, 2))}).take([1, 0]);"
-        "print({'pandas', 'polars', 'torch', 'lance', 'dask', 'pyarrow.dataset'} & set(sys.modules))"
+        "print({'pandas', 'polars', 'torch', 'lance', 'dask', 'pyarrow.dataset'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

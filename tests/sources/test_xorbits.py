@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+
 from reading import assert_reads_as
 
 xorbits = pytest.importorskip("xorbits")

@@ -224,8 +224,7 @@ def _codes(vocabulary: Any) -> dict[Any, int]:
         raise TypeError("a set's order changes between runs; give vocabulary=sorted(...)")
     if isinstance(vocabulary, str | bytes) or not np.iterable(vocabulary):
         raise TypeError(f"vocabulary must be a sequence or mapping of values, not {vocabulary!r}")
-    arrow = isinstance(vocabulary, pa.Array | pa.ChunkedArray)
-    values = vocabulary.to_pylist() if arrow else list(map(_python, vocabulary))
+    values = list(map(_python, vocabulary))
     places = dict(zip(values, range(len(values)), strict=True))
     if len(places) < len(values):
         twice = Counter(values).most_common(1)[0][0]
@@ -234,4 +233,6 @@ def _codes(vocabulary: Any) -> dict[Any, int]:
 
 
 def _python(value: Any) -> Any:
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
     return value.item() if isinstance(value, np.generic) and value.dtype.kind != "M" else value

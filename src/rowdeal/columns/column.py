@@ -201,7 +201,7 @@ def _by_block(reject: Reject, width: int) -> Reject:
     def inner(bad: np.ndarray, why: Callable[[int], str]) -> None:
         if bad.any():
             blocks = bad.reshape(-1, width)
-            reject(blocks.any(1), lambda i: why(i * width + int(blocks[i].argmax())))
+            reject(np.any(blocks, 1), lambda i: why(i * width + int(blocks[i].argmax())))
 
     return reject if width == 1 else inner
 

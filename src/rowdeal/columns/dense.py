@@ -53,7 +53,7 @@ class Joined(Output):
         self._parts, self._exact = parts, exact
         self.encoders = [encoder for _, part in parts for encoder in part.encoders]
         self.marks_padding = any(part.marks_padding for _, part in parts)
-        self._width = sum(math.prod(part.signature.shape) for _, part in parts)  # type: ignore[arg-type]
+        self._width = sum(math.prod(part.signature.shape) for _, part in parts)  # type: ignore[arg-type, misc]
         self.signature = Signature(dtype, (self._width,))
 
     def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[Any]:

@@ -125,7 +125,7 @@ class _Fixed(Node):
         super().__init__(type, path)
         size = type.bit_width // 8
         if pa.types.is_boolean(type):
-            self._dtype = _BOOL
+            self._dtype: np.dtype = _BOOL
         elif pa.types.is_fixed_size_binary(type):
             self._dtype = _BYTE
         else:  # integers stay integers, which the store can narrow

@@ -28,11 +28,8 @@ def arrow_type(dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> pa.DataType:
 def array_to_arrow(array: np.ndarray) -> pa.Array:
     """The array's rows, sharing its memory if it is contiguous and numeric. Masked means null."""
     kind = arrow_type(array.dtype, array.shape[1:])
-    if isinstance(array, np.ma.MaskedArray):
-        flat = array.reshape(-1)
-    else:
-        flat = np.ascontiguousarray(array).reshape(-1)
-    values = _values(flat)
+    masked = isinstance(array, np.ma.MaskedArray)
+    values = _values((array if masked else np.ascontiguousarray(array)).reshape(-1))
     if isinstance(kind, pa.FixedShapeTensorType):
         storage = pa.FixedSizeListArray.from_arrays(values, math.prod(array.shape[1:]))
         return pa.ExtensionArray.from_storage(kind, storage)
@@ -91,7 +88,7 @@ def _values(flat: np.ndarray) -> pa.Array:
     if flat.dtype.kind in "UTS" or flat.dtype.type is np.void:
         # Arrow's own conversion of these cuts a value at its first zero byte.
         return pa.array(flat.astype(object), kind, mask=mask, from_pandas=True)
-    flat = np.require(flat, _stored(flat.dtype), "CA")
+    flat = np.require(flat, _stored(flat.dtype), ["C", "A"])
     if mask is None and flat.dtype.kind in "iuf":
         return numbers_to_arrow(flat)
     return pa.array(flat, kind, mask=mask)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from rowdeal.errors import DataError
 from rowdeal.sources.memory import MemoryReader, even_partitions
 from rowdeal.sources.reader import READ_BYTES, Reader
-from rowdeal.sources.take import batches_of, no_columns
+from rowdeal.sources.take import batches_of, fixed_size, no_columns
 from rowdeal.sources.unify import conform, unify
 
 
@@ -74,7 +74,7 @@ class BlockReader(Reader):
     def pick(
         self, partition: int, columns: Sequence[str], rows: np.ndarray, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
-        gaps = np.flatnonzero(np.diff(rows) > self.grain) + 1 if self.grain else []
+        gaps = np.flatnonzero(np.diff(rows) > (self.grain or np.inf)) + 1
         for run in np.split(rows, gaps):
             yield from super().pick(partition, columns, run, batch_rows)
 
@@ -82,6 +82,9 @@ class BlockReader(Reader):
         return self.label
 
     def row_bytes(self, columns: Sequence[str]) -> float:
+        sizes = [fixed_size(self.schema.field(name).type) for name in columns]
+        if None not in sizes:
+            return sum(filter(None, sizes))
         if len(self) and not self._row_bytes:
             stop = min(int(self.starts[self.partition_of(0) + 1]), 16)
             block = self._fetch(0, stop, None)

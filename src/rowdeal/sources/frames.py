@@ -152,11 +152,17 @@ def _pandas_values(pd: Any, column: pa.Array | pa.ChunkedArray, dtype: str, null
 
 
 def _categorical(pd: Any, column: pa.Array | pa.ChunkedArray) -> Any:
+    ordered = column.type.ordered
     try:
-        return column.to_pandas().array.copy()
+        if not isinstance(column.type.value_type, pa.BaseExtensionType):
+            return column.to_pandas().array.copy()
+        array = one_array(column)  # such as the intervals of `pd.cut`, which Arrow cannot convert
+        categories = _pandas_values(pd, array.dictionary, "", False)
+        codes = to_numpy(array.indices.cast(pa.int64()).fill_null(-1))
+        return pd.Categorical.from_codes(codes, categories, ordered)
     except CONVERSION_ERRORS:  # pandas allows no null or repeated category
         values = column.cast(column.type.value_type)
-        return pd.Categorical(_pandas_values(pd, values, "", False), ordered=column.type.ordered)
+        return pd.Categorical(_pandas_values(pd, values, "", False), ordered=ordered)
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

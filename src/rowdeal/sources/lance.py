@@ -14,7 +14,7 @@ import pyarrow as pa
 from rowdeal.errors import DataError, need
 from rowdeal.sources.files.storage import lance_options, public, redact, scheme_of
 from rowdeal.sources.reader import Reader
-from rowdeal.sources.take import batches_of, no_columns, size_of, table_of
+from rowdeal.sources.take import batches_of, fixed_size, no_columns, size_of, table_of
 
 _PARTITION_ROWS = 1 << 18
 _PARTITION_BYTES = 64 << 20
@@ -131,7 +131,7 @@ class LanceReader(Reader):
         schema = self.schema_of(columns)
         with self._errors():
             batches = self._dataset.get_fragment(fragment).to_batches(
-                columns=_quoted(columns),
+                columns=list(columns),
                 offset=first + start,
                 limit=stop - start,
                 batch_size=min(batch_rows, stop - start),
@@ -156,7 +156,7 @@ class LanceReader(Reader):
         arrays = {}
         with self._errors():
             if plain := [name for name in columns if name not in self._blobs]:
-                table = self._dataset.take(rows, columns=_quoted(plain))
+                table = self._dataset.take(rows, columns=plain)
                 arrays = dict(zip(plain, table.columns, strict=True))
             for name in self._blobs.intersection(columns):
                 blobs = self._dataset.read_blobs(name, indices=rows.tolist(), preserve_order=True)
@@ -167,13 +167,9 @@ class LanceReader(Reader):
         return self._name
 
     def row_bytes(self, columns: Sequence[str]) -> float:
-        sampled = []
-        for name in columns:
-            if name not in self._row_bytes:
-                try:
-                    self._row_bytes[name] = _fixed_bytes(self.schema.field(name).type)
-                except ValueError:
-                    sampled.append(name)
+        sizes = {n: fixed_size(self.schema.field(n).type) for n in {*columns} - {*self._row_bytes}}
+        self._row_bytes.update({name: size for name, size in sizes.items() if size is not None})
+        sampled = [name for name, size in sizes.items() if size is None]
         if sampled and len(self):
             if self._nested_blobs.intersection(sampled):
                 table = pa.Table.from_batches(self.scan(sampled, 0, min(len(self), 8), 8))
@@ -184,19 +180,6 @@ class LanceReader(Reader):
 
     def identity(self) -> str:
         return self._identity
-
-
-def _quoted(columns: Sequence[str]) -> list[str]:
-    """Lance parses names as paths, in which a backtick is special."""
-    return ["`" + name.replace("`", "``") + "`" if "`" in name else name for name in columns]
-
-
-def _fixed_bytes(kind: pa.DataType) -> float:
-    """The size of every value of this type; a ValueError if they differ."""
-    kind = getattr(kind, "storage_type", kind)
-    if pa.types.is_fixed_size_list(kind):
-        return kind.list_size * _fixed_bytes(kind.value_type)
-    return kind.bit_width / 8
 
 
 def _is_blob(field: pa.Field) -> bool:

@@ -11,26 +11,17 @@ import pyarrow as pa
 from rowdeal.errors import DataError
 from rowdeal.sources.memory import (
     ArrowColumn,
+    CastColumn,
     Column,
     MemoryReader,
     UnreadableColumn,
     open_arrow_array,
     open_column,
     open_table,
+    shaped,
 )
 from rowdeal.sources.reader import Reader
 from rowdeal.sources.take import size_of, without_views
-
-
-class _CastColumn(Column):
-    def __init__(self, column: Column, kind: pa.DataType) -> None:
-        self._column, self.type = column, kind
-
-    def get(self, rows: slice | np.ndarray) -> pa.Array | pa.ChunkedArray:
-        return self._column.get(rows).cast(self.type)
-
-    def row_bytes(self) -> float:
-        return self._column.row_bytes()
 
 
 class _ChosenRows(Column):
@@ -72,7 +63,7 @@ def open_scanner(scanner: Any) -> Reader:
 
 def open_duckdb_result(connection: Any) -> Reader:
     """What `connection.execute(query)` returns."""
-    return open_stream(connection.arrow())
+    return open_stream(connection.to_arrow_reader())
 
 
 def open_polars_frame(frame: Any) -> Reader:
@@ -104,7 +95,7 @@ def _polars_column(series: Any) -> Column:
     plain = without_views(values.type)
     if plain == values.type or pa.types.is_dictionary(plain):
         return ArrowColumn(values.cast(plain))
-    return _CastColumn(ArrowColumn(values), plain)
+    return CastColumn(ArrowColumn(values), plain)
 
 
 class HuggingFaceReader(MemoryReader):
@@ -149,12 +140,7 @@ def _hugging_face_column(values: pa.ChunkedArray) -> Column:
         return ArrowColumn(values)
     # Array2D and its kin: nested lists whose shape is known.
     lists = ArrowColumn(pa.chunked_array([c.storage for c in values.chunks], kind.storage_type))
-    target = kind.storage_type
-    for _ in kind.shape:
-        target = target.value_type
-    for size in reversed(kind.shape):
-        target = pa.list_(target, -1 if size is None else size)
-    return _CastColumn(lists, target)
+    return shaped(lists, kind.shape)
 
 
 def open_arrow_dataset(dataset: Any) -> Reader:
@@ -184,7 +170,8 @@ class FragmentReader(Reader):
                 parquet = hasattr(file, "split_by_row_group")
                 for fragment in file.split_by_row_group() if parquet else [file]:
                     self._fragments.append(fragment)
-                    sizes.append(fragment.count_rows())
+                    # `count_rows` of one row group may count its whole file.
+                    sizes.append(fragment.row_groups[0].num_rows if parquet else file.count_rows())
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"cannot read {file.path}: {error}") from None
         self._set_partitions(sizes)

@@ -70,6 +70,27 @@ class ArrayColumn(Column):
         return self.values[:1].nbytes
 
 
+class CastColumn(Column):
+    def __init__(self, column: Column, kind: pa.DataType) -> None:
+        self._column, self.type = column, kind
+
+    def get(self, rows: slice | np.ndarray) -> pa.Array | pa.ChunkedArray:
+        return self._column.get(rows).cast(self.type)
+
+    def row_bytes(self) -> float:
+        return self._column.row_bytes()
+
+
+def shaped(lists: Column, shape: Sequence[int | None]) -> Column:
+    """Nested lists whose lengths are known, as fixed-size lists. None is a length that varies."""
+    kind = lists.type
+    for _ in shape:
+        kind = kind.value_type
+    for size in reversed(shape):
+        kind = pa.list_(kind, -1 if size is None else size)
+    return CastColumn(lists, kind)
+
+
 class UnreadableColumn(Column):
     """Values that have no Arrow type. They fail when they are read, not before."""
 
@@ -236,7 +257,10 @@ def _column(array: np.ndarray) -> Column:
         return ArrayColumn(array)
     if not len(array):
         return object_column(np.empty(0, object), nan_is_null=False)
-    if array.ndim > 1 or isinstance(array, np.ma.MaskedArray):
+    if array.ndim > 1:  # such as `frame.to_numpy()` gives: rows of one shape
+        lists = _column(np.fromiter(array.tolist(), object, len(array)))
+        return shaped(lists, array.shape[1:]) if lists.type.num_fields else lists
+    if isinstance(array, np.ma.MaskedArray):
         array = np.fromiter(array.tolist(), object, len(array))
     # What pandas hands over as objects has NaN for a missing string or list.
     first = next((value for value in array if not _is_missing(value)), 0.0)

@@ -30,7 +30,7 @@ def take_rows(data: Rows, indices: np.ndarray) -> Rows:
 
 def numbers_to_arrow(values: np.ndarray) -> pa.Array:
     """Flat, native integers or floats. Unlike `pa.array`, this does not import pandas."""
-    buffer = pa.py_buffer(np.require(values, requirements="CA"))
+    buffer = pa.py_buffer(np.require(values, requirements=["C", "A"]))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
@@ -74,6 +74,17 @@ def size_of(data: pa.Array | pa.ChunkedArray | pa.RecordBatch | pa.Table) -> int
         return data.nbytes
     except pa.ArrowTypeError:  # Arrow cannot measure a slice of a view type
         return data.get_total_buffer_size()
+
+
+def fixed_size(kind: pa.DataType) -> float | None:
+    """The bytes in one value, if all have the same."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return fixed_size(kind.storage_type)
+    if pa.types.is_fixed_size_list(kind):
+        item = fixed_size(kind.value_type)
+        return item and item * kind.list_size
+    fixed = pa.types.is_primitive(kind) or isinstance(kind, pa.FixedSizeBinaryType)
+    return max(kind.bit_width / 8, 1) if fixed and not pa.types.is_null(kind) else None
 
 
 def group_rows(starts: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

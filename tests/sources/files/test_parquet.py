@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from file_readers import check_contract, opened, table_of, values, write
+from file_readers import assert_same_values, check_contract, opened, table_of, values, write
 from rowdeal import DataError
 from rowdeal.sources.files import parquet
 
@@ -31,13 +31,14 @@ def test_files_of_other_writers_read_as_in_pyarrow(shared_data):
             expected = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
             reader = opened(path)
             assert reader.schema.equals(expected.schema), path
-            assert str(table_of(reader).to_pydict()) == str(expected.to_pydict()), path  # NaNs
+            assert_same_values(table_of(reader), expected, path)
             assert reader.row_bytes(reader.schema.names) > 0
 
 
 def test_sparks_far_dates_do_not_wrap(shared_data):
     column = table_of(opened(shared_data / "parquet-testing" / "int96_from_spark.parquet"))["a"]
     assert column[2].as_py() == datetime.datetime(9999, 12, 31, 3)
+    assert column[5].value == 9089380393200000000  # the year 290,000
 
 
 def test_int96_keeps_nanoseconds_or_far_dates_and_refuses_to_lose_either(tmp_path):

@@ -179,7 +179,7 @@ def test_http_reads_ranges_retries_and_hides_signatures(s3):
     assert reader.name(0) == url
     s3.delete("web/t.parquet")
     for failing in (lambda: table_of(reader), lambda: opened(url + "?X-Amz-Signature=s3cret")):
-        with pytest.raises(DataError, match="deleted|does not exist") as error:
+        with pytest.raises(DataError, match=r"deleted|does not exist") as error:
             failing()
         assert "s3cret" not in everything_said(error.value)
 

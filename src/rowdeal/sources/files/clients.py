@@ -90,7 +90,12 @@ class BucketStore(RemoteStore):
 
     def _get(self, file: File, offset: int, size: int) -> bytes:
         opened = self.client.objects.get(file.path)
-        return (self._object(file.path) if opened is None else opened).read_at(size, offset)
+        try:
+            return (self._object(file.path) if opened is None else opened).read_at(size, offset)
+        except OSError:
+            # A 404 whose text is longer than the range shows as a broken stream, so look again.
+            self.client.objects.pop(file.path, None)
+            raise
 
     def _dated(self, info: Any) -> File:
         # Whole seconds, since a listing may give more digits than an object's own header.

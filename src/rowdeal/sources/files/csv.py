@@ -27,10 +27,6 @@ _SETTINGS = {
     "temp_directory": "",
     "threads": 1,
 }
-_READ = """select * from read_csv($path, auto_detect = false, delim = $delimiter, quote = $quote,
-    escape = $escape, skip = $skip, columns = $columns, comment = '', header = false,
-    allow_quoted_nulls = false, hive_partitioning = false, compression = 'none',
-    max_line_size = $longest, buffer_size = $longest, store_rejects = true, rejects_limit = $most)"""
 _PROBLEMS = {
     "MISSING COLUMNS": "has fewer cells than the first row's {}",
     "TOO MANY COLUMNS": "has more cells than the first row's {}",
@@ -53,7 +49,7 @@ class CsvFiles(TextFiles):
     def _parse(self, index: int, handle: Handle) -> Iterator[pa.Table]:
         duckdb = need("duckdb", "csv")
         with self._on_disk(index, handle) as path, duckdb.connect(config=_SETTINGS) as connection:
-            connection.execute("set enable_progress_bar = false")
+            connection.sql("set enable_progress_bar = false")
             with open(path, "rb") as file:
                 head = file.read(CHUNK_BYTES // 4)
                 head += file.readline(_LONGEST_LINE)
@@ -119,15 +115,27 @@ def _cells(connection: Any, path: str, dialect: Dialect) -> Iterator[pa.Table]:
     """The rows that are not empty, as text, and then an error if any did not fit the dialect."""
     if not dialect.width:
         return
-    arguments = {
-        name: getattr(dialect, name) for name in ("delimiter", "quote", "escape", "skip")
-    } | {"path": path, "longest": _LONGEST_LINE, "most": _MOST_REJECTS}
-    arguments["columns"] = {f"c{place}": "varchar" for place in range(dialect.width)}
     try:
-        result = connection.execute(_READ, arguments)
-        # DuckDB renamed the method in 1.5.
-        fetch = getattr(result, "to_arrow_reader", None) or result.fetch_record_batch
-        for batch in fetch(max(CHUNK_BYTES // dialect.row_bytes, 64)):
+        # A relation streams; a query with parameters may be held whole.
+        rows = connection.read_csv(
+            path,
+            auto_detect=False,
+            delimiter=dialect.delimiter,
+            quotechar=dialect.quote,
+            escapechar=dialect.escape,
+            skiprows=dialect.skip,
+            columns={f"c{place}": "varchar" for place in range(dialect.width)},
+            comment="",
+            header=False,
+            allow_quoted_nulls=False,
+            hive_partitioning=False,
+            compression="none",
+            max_line_size=_LONGEST_LINE,
+            buffer_size=_LONGEST_LINE,
+            store_rejects=True,
+            rejects_limit=_MOST_REJECTS,
+        )
+        for batch in rows.to_arrow_reader(max(CHUNK_BYTES // dialect.row_bytes, 64)):
             if len(table := _filled(pa.table(batch))):
                 yield table
     except Exception as error:

@@ -60,7 +60,7 @@ def _separators(duckdb: Any, connection: Any, path: str) -> tuple[str, str, str]
     for quote, lenient in [('"', False), ("", False), ('"', True)]:
         try:
             arguments = {"path": path, "quote": quote, "lenient": lenient}
-            delimiter, escape, width = connection.execute(_SNIFF, arguments).fetchone()
+            delimiter, escape, width = connection.execute(_SNIFF, arguments).fetchall()[0]
         except duckdb.InvalidInputException:
             continue
         if width > 1 and (quote or delimiter == "\t"):  # only TSV is written without quoting

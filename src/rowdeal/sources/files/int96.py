@@ -25,7 +25,12 @@ def exact_timestamps(
     """The batches, checked against their INT96 columns read in the other unit."""
     for batch, twin in zip(batches, twins, strict=True):
         for name in twin.schema.names:
-            for ours, other in _pairs(batch[name], twin[name]):
+            values, others = batch[name], twin[name]
+            if values.type == pa.timestamp("us"):
+                values, others = _signed(values, others)
+                place = batch.schema.get_field_index(name)
+                batch = batch.set_column(place, batch.schema.field(place), values)
+            for ours, other in _pairs(values, others):
                 unit = ours.type.unit
                 if not _exact(*((ours, other) if unit == "us" else (other, ours)), unit):
                     raise DataError(
@@ -34,6 +39,19 @@ def exact_timestamps(
                         "timestamps, or leave the column out."
                     )
         yield batch
+
+
+def _signed(micro: pa.Array, nano: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Spark writes its farthest dates as a negative day and time; Arrow reads both as unsigned."""
+    us, ns = (array.view(pa.int64()).fill_null(0).to_numpy() for array in (micro, nano))
+    negative = ((us - 2**64 // 1000) * 1000 == ns) & (us * 1000 != ns)
+    if not negative.any():
+        return micro, nano
+    excess = np.uint64((2**64 // 1000 + 2**32 * 86_400 * 10**6) % 2**64).astype(np.int64)
+    null = micro.is_null().to_numpy(zero_copy_only=False)
+    us = np.where(negative, us - excess, us)
+    ns = np.where(negative, us * 1000, ns)
+    return pa.array(us, micro.type, mask=null), pa.array(ns, nano.type, mask=null)
 
 
 def _pairs(a: pa.Array, b: pa.Array) -> list[tuple[pa.Array, pa.Array]]:

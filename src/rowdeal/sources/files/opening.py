@@ -31,7 +31,7 @@ def open_paths(
 ) -> Reader:
     """The rows in these files, folders, globs or URLs."""
     format = _known(format)
-    store, options, paths = _locate(paths, storage_options)
+    store, options, paths = locate(paths, storage_options)
     if format in ("delta", "lance"):
         if len(paths) > 1:
             raise DataError(f"open one {format.title()} table at a time, and `mix` them.")
@@ -67,7 +67,7 @@ def _known(format: str | None) -> str | None:
     return listing.FORMAT_OF.get(name, name)
 
 
-def _locate(paths: list[str], options: Options) -> tuple[Store, Options, list[str]]:
+def locate(paths: list[str], options: Options) -> tuple[Store, Options, list[str]]:
     """The paths' store, its options with those that URLs hold, and the paths in full."""
     if not paths or not all(paths):
         raise DataError("the path is empty. Pass a file, folder, glob or URL.")

@@ -18,9 +18,11 @@ _FOOTER_BYTES = 4 << 20  # of stored footers to keep; parsed, they are several t
 _TAIL_BYTES = 256 << 10  # holds most footers, so that one request fetches them
 _PAGE_BYTES = 1100 << 10  # a little over the usual limit of a page
 _PREFETCH_BYTES = 32 << 20
-_BUFFER_BYTES = 32 << 10  # pages are then read one by one, so memory does not grow with a row group
+_PYARROW = int(pa.__version__.split(".")[0])
+# Pages are read one by one, so memory does not grow with a row group. pyarrow 18 fails at that.
+_BUFFER_BYTES = 32 << 10 if _PYARROW > 18 else 0
 # pyarrow.parquet's own default, from the release that has the option.
-_EXTENSIONS = {"arrow_extensions_enabled": True} if int(pa.__version__.split(".")[0]) > 20 else {}
+_EXTENSIONS = {"arrow_extensions_enabled": True} if _PYARROW > 20 else {}
 _LEAF_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 
@@ -126,7 +128,7 @@ class ParquetFiles(TableFiles):
         leaves_of, int96 = self._leaves_of(index, reader), self._int96.get(index, ())
         leaves = [leaf for name in columns for leaf in leaves_of[name]]
         if self.remote:
-            handle.prefetch(_first_bytes(reader.metadata.row_group(group), leaves, rows.stop))
+            handle.prefetch(*_first_bytes(reader.metadata.row_group(group), leaves, rows.stop))
         # Callers spread partitions over their threads, which is faster if there are enough.
         threads = not self.remote and rows.stop > 4096 and len(self._places) < (os.cpu_count() or 1)
         size = min(rows.step, rows.stop)
@@ -164,17 +166,18 @@ class ParquetFiles(TableFiles):
         return found
 
 
-def _first_bytes(group: Any, leaves: list[int], rows: int) -> list[Range]:
-    """Where the first rows of these leaves probably lie."""
-    ranges = []
+def _first_bytes(group: Any, leaves: list[int], rows: int) -> tuple[list[Range], list[int]]:
+    """Where the first rows of these leaves probably lie, and where each leaf ends."""
+    ranges, ends = [], []
     for leaf in leaves:
         chunk = group.column(leaf)
         data, size = chunk.data_page_offset, chunk.total_compressed_size
         first = min(chunk.dictionary_page_offset or data, data or chunk.dictionary_page_offset or 0)
         wanted = max(data - first, 0) + size * rows // group.num_rows + _PAGE_BYTES
         ranges.append((first, min(size, wanted)))
+        ends.append(first + size)
     share = min(_PREFETCH_BYTES / max(sum(size for _, size in ranges), 1), 1)
-    return [(first, int(size * share)) for first, size in ranges]
+    return [(first, int(size * share)) for first, size in ranges], ends
 
 
 def _chunk_bytes(chunk: Any) -> int:

@@ -158,7 +158,7 @@ class RemoteStore(Store):
 
         joined = coalesce(ranges, _GAP_BYTES, _REQUEST_BYTES)
         answers = self.map(lambda each: self._request(get, *each[0]), joined)
-        found = {}
+        found: dict[int, pa.Buffer] = {}
         for ((first, _), members), data in zip(joined, map(pa.py_buffer, answers), strict=True):
             found |= {n: data.slice(ranges[n][0] - first, ranges[n][1]) for n in members}
         return [found[number] for number in range(len(ranges))]
@@ -198,6 +198,7 @@ class _Spans(io.RawIOBase):
         self.store, self.file = store, file
         self.unchecked = False
         self.ahead = _GAP_BYTES
+        self.ends = [file.size]  # fetching ahead stops at these
         self._position = 0
         self._spans: dict[int, pa.Buffer] = {}  # by offset, oldest first
         self._offsets: list[int] = []
@@ -239,7 +240,8 @@ class _Spans(io.RawIOBase):
                 limit = self._offsets[place] if place < len(self._offsets) else self.file.size
                 if place and (last := self._offsets[place - 1]) + len(self._spans[last]) == at:
                     self._drop(last)  # read to its end
-                self.hold([(at, min(max(end - at, self.ahead), limit - at))])
+                ahead = min(self.ahead, self.ends[bisect.bisect_right(self.ends, at)] - at)
+                self.hold([(at, min(max(end - at, ahead), limit - at))])
             pieces.append(self._from(at)[: end - at])
             self._position += len(pieces[-1])
         return b"".join(pieces)
@@ -266,7 +268,8 @@ class _RemoteHandle(Handle):
     def ranges(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
         return self._spans.fetch(ranges)
 
-    def prefetch(self, ranges: Sequence[Range]) -> None:
+    def prefetch(self, ranges: Sequence[Range], ends: Sequence[int] = ()) -> None:
+        self._spans.ends = sorted({*ends, self._spans.file.size})
         share = _HELD_BYTES // 2 // max(len(ranges), 1)
         self._spans.ahead = min(share, _REQUEST_BYTES)
         self._spans.hold(ranges)

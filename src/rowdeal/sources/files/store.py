@@ -53,8 +53,8 @@ class Handle(ABC):
     def ranges(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
         """These bytes of the file."""
 
-    def prefetch(self, ranges: Sequence[Range]) -> None:  # noqa: B027
-        """Say which bytes `stream` is about to be asked for."""
+    def prefetch(self, ranges: Sequence[Range], ends: Sequence[int] = ()) -> None:  # noqa: B027
+        """Say which bytes `stream` is about to be asked for, and where reading on will end."""
 
     @abstractmethod
     def check(self) -> None:
@@ -207,14 +207,12 @@ class _LocalHandle(Handle):
 
     def ranges(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
         # Not `stream.read_at`, which spoils the stream's position.
-        number = self.stream.fileno()
-        return [pa.py_buffer(read_exactly(number, offset, size)) for offset, size in ranges]
+        with open(self._file.path, "rb", buffering=0) as file:
+            return [pa.py_buffer(read_exactly(file.fileno(), *each)) for each in ranges]
 
     def check(self) -> None:
-        file = self._file
-        # A decompressor closes the stream under it.
-        status = os.stat(file.path) if self.stream.closed else os.fstat(self.stream.fileno())
-        if _stamp(status) != file.stamp:
+        now = self._store.file(self._file.path)
+        if now is None or now.stamp != self._file.stamp:
             raise self._store.changed(self._file)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import re
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ import xxhash
 from rowdeal.sources.files.prune import Bounds, possible
 from rowdeal.sources.files.store import File, Handle, Store
 from rowdeal.sources.reader import Reader
-from rowdeal.sources.take import no_columns, size_of
+from rowdeal.sources.take import fixed_size, no_columns, size_of
 from rowdeal.sources.unify import conform, unify
 
 Batches = Generator[pa.RecordBatch, None, None]
@@ -170,7 +169,7 @@ class TableFiles(Reader):
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         known = self._row_bytes
-        widths = {n: _width(self.schema.field(n).type) for n in columns if n not in known}
+        widths = {n: fixed_size(self.schema.field(n).type) for n in columns if n not in known}
         varying = [name for name, width in widths.items() if width is None]
         if varying and len(self):
             spread = sorted({0, len(self._places) // 2, len(self._places) - 1})
@@ -211,17 +210,6 @@ class TableFiles(Reader):
         found = self.store.map(by_statistics, np.unique(owners[keep]).tolist())
         keep[keep] = possible(self.schema, expression, [b for file in found for b in file])
         return keep
-
-
-def _width(kind: Any) -> float | None:
-    """The bytes in one value, if all have the same."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return _width(kind.storage_type)
-    if pa.types.is_fixed_size_list(kind):
-        item = _width(kind.value_type)
-        return item and item * kind.list_size
-    fixed = pa.types.is_primitive(kind) or isinstance(kind, pa.FixedSizeBinaryType)
-    return max(kind.bit_width / 8, 1) if fixed and not pa.types.is_null(kind) else None
 
 
 def _decoded(array: pa.Array) -> float:

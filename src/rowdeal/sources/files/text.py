@@ -6,7 +6,7 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import pyarrow as pa
 
@@ -20,15 +20,15 @@ _MEMORY_BYTES = 16 << 20
 _CODECS = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh9": "bz2",
+    **{b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)},
     b"\x04\x22M\x18": "lz4",
 }
 
-Kept = pa.Buffer | tuple[IO[bytes], int, int]
+Kept: TypeAlias = pa.Buffer | tuple[IO[bytes], int, int]
 
 
 def codec_of(handle: Handle) -> str | None:
-    head = handle.stream.read(4)
+    head = handle.stream.read(10)
     handle.stream.seek(0)
     return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
 
