@@ -1,6 +1,7 @@
 """Reading a source in blocks of bounded size, and packing each into a segment."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -61,7 +62,9 @@ def pack_blocks(
             keep = block[-1].num_rows - (rows - (stop - start))
             block[-1], held = block[-1].slice(0, keep), [block[-1].slice(keep)]
         if len(block) > 1:
-            block = pa.Table.from_batches(block).combine_chunks().to_batches()
+            # Lists may overflow their offsets, and dictionaries their indices.
+            with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                block = pa.Table.from_batches(block).combine_chunks().to_batches()
         while block:
             segment = pack_batch(job, block.pop(0), start, allocate)
             start += segment.rows
