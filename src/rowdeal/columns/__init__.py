@@ -1,6 +1,7 @@
 """Column specs, and how each becomes a value of a batch."""
 
 from rowdeal.columns.categories import category
+from rowdeal.columns.images import image
 from rowdeal.columns.layout import Layout
 from rowdeal.columns.output import Ragged
 from rowdeal.columns.rows import not_padding, row_index
@@ -12,6 +13,7 @@ __all__ = [
     "Ragged",
     "category",
     "col",
+    "image",
     "mask",
     "not_null",
     "not_padding",

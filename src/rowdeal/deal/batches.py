@@ -56,8 +56,7 @@ class Maker:
             return array
 
         def place(index: int) -> str:
-            row = int(stored[index])
-            return f"{job.reader.name(job.reader.partition_of(row))}, row {row}"
+            return job.reader.place(int(stored[index]))
 
         with job.meter.timing("gather"):
             rows, bounds, real = deal.pick(steps)

@@ -64,7 +64,7 @@ class Job:
         return self.gatherer.gather(located, allocate, cuts)
 
     def rejected(self, row: int, why: str) -> DataError:
-        return DataError(f"{self.reader.name(self.reader.partition_of(row))}, row {row}: {why}")
+        return DataError(f"{self.reader.place(row)}: {why}")
 
     def explain(self, row: int) -> DataError:
         """The error for a stored row that was rejected when it was packed."""

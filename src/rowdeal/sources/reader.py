@@ -83,6 +83,10 @@ class Reader(ABC):
     def partition_of(self, row: int) -> int:
         return int(np.searchsorted(self.starts, row, "right")) - 1
 
+    def place(self, row: int) -> str:
+        """Where a row lies, for messages."""
+        return f"{self.name(self.partition_of(row))}, row {row}"
+
     def batch_rows(self, columns: Sequence[str], nbytes: int = READ_BYTES) -> int:
         """How many rows decode to about `nbytes`."""
         return int(min(max(nbytes // max(self.row_bytes(columns), 1), 1), 1 << 20))

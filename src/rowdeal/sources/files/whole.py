@@ -67,6 +67,9 @@ class WholeFiles(Reader):
         names = dict.fromkeys(self._text(self.files[row]) for row in (first, end - 1))
         return " to ".join(names)
 
+    def place(self, row: int) -> str:
+        return f"{self._text(self.files[row])}, row {row}"
+
     def row_bytes(self, columns: Sequence[str]) -> float:
         sizes = {"path": len(self.files[0].path) + 4, "folder": 16, "bytes": self._mean + 8}
         return sum(sizes[name] for name in columns)
