@@ -1,0 +1,60 @@
+"""The JSON file of results, and how a result reads in a table."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import FOLDER, Result
+
+HEADINGS = ("case", "rowdeal", "baseline", "against", "ratio", "target", "result")
+
+
+def default_file(scale: float = 1) -> Path:
+    return FOLDER / ("results.json" if scale == 1 else f"results-{scale:g}.json")
+
+
+def load(file: Path) -> dict[str, Any]:
+    """Records by "group:case"."""
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def merge(file: Path, key: str, record: dict[str, Any]) -> None:
+    draft = file.with_name(f"{file.name}.{os.getpid()}")
+    draft.write_text(json.dumps(load(file) | {key: record}, indent=1))
+    draft.replace(file)
+
+
+def figure(value: float, unit: str) -> str:
+    """Three significant digits, in a unit that suits them."""
+    steps = [(1e6, f"M {unit}"), (1e3, f"k {unit}"), (1, unit)]
+    if unit == "s":
+        steps = [(1, "s"), (1e-3, "ms")]
+    elif unit == "bytes":
+        steps = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")]
+    size, name = next((step for step in steps if value >= step[0]), steps[-1])
+    return f"{digits(value / size)} {name}"
+
+
+def digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def rows(key: str, record: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    """The cells of a case's rows, under `HEADINGS`."""
+    for fields in record["results"]:
+        result = Result(**fields)
+        bounds = (("≥", result.at_least), ("≤", result.at_most))
+        yield (
+            result.what + (f" ({result.note})" if result.note else ""),
+            figure(result.ours, result.unit),
+            figure(result.baseline, result.unit),
+            result.against,
+            digits(result.ratio) + "x",
+            "".join(f"{sign} {bound:g}x" for sign, bound in bounds if bound is not None),
+            {True: "met", False: "missed", None: ""}[result.met],
+        )
+    for outcome in ("skipped", "failed"):
+        if outcome in record:
+            yield (f"{key}: {record[outcome]}", "", "", "", "", "", outcome)
