@@ -25,6 +25,7 @@ and the rest go on; one that raises `Skip`, or lacks a library, is skipped.
 
 - `scaled(n)` is a size under `--scale`; `workloads` has the data sets and makes new ones.
 - `rate(batches)` is rows a second; `timed(function)` is seconds.
+- `sustained(loader)` is the rate of a loader that prefetches into its next epoch.
 - `side_by_side(a, b, ...)` calls them in turn, several times, and gives each one's median.
 - `fresh(function, *args)` calls a module-level function in a new process. `peak_memory` does so in
   one or several, and gives their peak PSS above the moment at which they called `idle()`.
@@ -40,7 +41,7 @@ import os
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,9 +101,11 @@ def scaled(size: float, least: int = 1) -> int:
 
 def rows_in(batch: Any) -> int:
     """The length of a batch's first array."""
-    while isinstance(batch, dict | tuple | Mapping) and not hasattr(batch, "offsets"):
+    while isinstance(batch, (dict, tuple)):
+        if hasattr(batch, "offsets"):
+            return len(batch.offsets) - 1
         batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
-    return batch.shape[0] if hasattr(batch, "shape") else len(batch)
+    return len(batch)
 
 
 def rate(
@@ -116,6 +119,17 @@ def rate(
         if seconds is not None and clock() - start > seconds:
             break
     return total / (clock() - start)
+
+
+def sustained(loader: Iterable[Any], seconds: float = 0.0) -> float:
+    """A loader's rows a second over whole epochs: one, or enough to fill `seconds`.
+
+    It starts with batches made ahead, so the time to make as many again is charged to it.
+    """
+    start, total = time.perf_counter(), 0
+    while not total or time.perf_counter() - start < seconds:
+        total += sum(map(rows_in, loader))
+    return total / (time.perf_counter() - start + settle())
 
 
 def timed(function: Callable[..., Any], *args: Any) -> float:
@@ -135,14 +149,18 @@ def side_by_side(*measures: Callable[[], float], rounds: int = 3, warm: int = 1)
     return [statistics.median(values[warm:]) for values in found]
 
 
-def settle(limit: float = 1.0) -> None:
-    """Wait for this process's threads to rest: one side's prefetching must not slow the other."""
-    deadline = time.monotonic() + limit
-    while time.monotonic() < deadline:
+def settle(limit: float = 1.0) -> float:
+    """Wait for this process's threads to rest, and give the seconds for which they still worked.
+
+    One side's prefetching must not slow the other.
+    """
+    start = time.perf_counter()
+    while (waited := time.perf_counter() - start) < limit:
         busy = time.process_time()
         time.sleep(0.005)
         if time.process_time() - busy < 0.001:
-            return
+            break
+    return waited
 
 
 def shared(name: str, measure: Callable[[], float]) -> float:

@@ -27,7 +27,7 @@ def merge(file: Path, key: str, record: dict[str, Any]) -> None:
 
 
 def figure(value: float, unit: str) -> str:
-    """Three significant digits, in a unit that suits them."""
+    """About three significant digits, in a unit that suits them."""
     steps = [(1e6, f"M {unit}"), (1e3, f"k {unit}"), (1, unit)]
     if unit == "s":
         steps = [(1, "s"), (1e-3, "ms")]
@@ -38,7 +38,7 @@ def figure(value: float, unit: str) -> str:
 
 
 def digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
 
 
 def rows(key: str, record: dict[str, Any]) -> Iterator[tuple[str, ...]]:

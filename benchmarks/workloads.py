@@ -24,6 +24,7 @@ IDS = [f"id{number}" for number in range(len(CARDINALITIES))]
 #: Every column of clicks but "label".
 FEATURES = ["key", *IDS]
 CLICKS_ROWS = 50 * scaled(200_000)
+BATCH = 4096
 
 #: The columns of the recommender rows, beside "label".
 DENSE = [f"dense{number}" for number in range(13)]
@@ -148,3 +149,9 @@ def embeddings(folder: Path) -> None:
         return pa.table({"embedding": vectors(rng.random((scaled(50_000), 768), np.float32))})
 
     write_parts(folder, part, files=5)
+
+
+@stored
+def clicks_sample(folder: Path) -> None:
+    """2,000 rows of clicks, at any scale."""
+    write_parts(folder, functools.partial(clicks_part, rows=1000), files=2, groups=1)
