@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import logging
+import tempfile
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +17,6 @@ from benchmarks.workloads import BATCH
 
 #: How long a loader runs whose every batch costs the same, if its epoch would take minutes.
 SECONDS = max(3 * SCALE, 0.3)
-
-# Tensors over Arrow's read-only memory are never written to here.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
 def clicks_tensors() -> tuple[torch.Tensor, torch.Tensor]:
@@ -136,10 +133,12 @@ def _ray_data() -> Iterator[Any]:
     quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR}
     # Enough for the table and its shuffled copies, so that Ray spills nothing.
     store = min(max(int(8e9 * SCALE), 200 << 20), psutil.virtual_memory().available // 2)
-    ray.init("local", object_store_memory=store, **quiet)
-    try:
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
-        ray.data.DataContext.get_current().enable_progress_bars = False
-        yield ray.data
-    finally:
-        ray.shutdown()
+    # The folder's name is short because it holds sockets, whose paths are limited.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
+        ray.init("local", object_store_memory=store, _temp_dir=folder, **quiet)
+        try:
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
+            ray.data.DataContext.get_current().enable_progress_bars = False
+            yield ray.data
+        finally:
+            ray.shutdown()

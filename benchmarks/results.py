@@ -1,7 +1,10 @@
 """The JSON file of results, and how a result reads in a table."""
 
+import importlib.metadata
 import json
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,8 @@ from typing import Any
 from benchmarks.harness import FOLDER, Result
 
 HEADINGS = ("case", "rowdeal", "baseline", "against", "ratio", "target", "result")
+LIBRARIES = ("rowdeal", "numpy", "pyarrow", "numba", "torch", "tensorflow_cpu", "tensorflow", "jax",
+             "pandas", "polars", "pylance", "ray", "datasets")  # fmt: skip
 
 
 def default_file(scale: float = 1) -> Path:
@@ -24,6 +29,20 @@ def merge(file: Path, key: str, record: dict[str, Any]) -> None:
     draft = file.with_name(f"{file.name}.{os.getpid()}")
     draft.write_text(json.dumps(load(file) | {key: record}, indent=1))
     draft.replace(file)
+
+
+def describe_machine() -> str:
+    """The hardware and the versions, as two sentences."""
+    cpu_info = Path("/proc/cpuinfo")
+    model = cpu_info.exists() and re.search(r"model name\s*: (.*)", cpu_info.read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    versions = [f"Python {platform.python_version()}"]
+    for name in LIBRARIES:
+        versions += [f"{name} {d.version}" for d in importlib.metadata.distributions(name=name)][:1]
+    return (
+        f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
+        f"{figure(memory, 'bytes')} of memory, {platform.system()}. {', '.join(versions)}."
+    )
 
 
 def figure(value: float, unit: str) -> str:

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -48,7 +50,7 @@ def read_table(path: str) -> float:
 
 
 def one_rank(path: str, rank: int = 0, ranks: int = 1) -> float:
-    """Run an epoch as a rank on this host, and give the CPU seconds that building its store took."""
+    """Run an epoch as a rank on this host, and give the CPU seconds of building the store."""
     load_libraries()
     os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
     os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)))
@@ -79,6 +81,26 @@ def first_epoch(url: str, storage_options: dict[str, str]) -> float:
     start = time.perf_counter()
     with rowdeal.Loader(rowdeal.open(url, storage_options=storage_options), BATCH) as loader:
         return sum(map(rows_in, loader)) / (time.perf_counter() - start)
+
+
+def two_epochs(path: str, batch_size: int, columns: Any) -> float:
+    load_libraries()
+    idle()
+    start = time.perf_counter()
+    with rowdeal.Loader(path, batch_size, columns=columns) as loader:
+        rate(loader)
+        rate(loader)
+        return time.perf_counter() - start
+
+
+def start_up(path: str | None) -> float:
+    """The seconds from before the first import to the first batch, of a file or of an array."""
+    code = (
+        "import sys, time; start = time.perf_counter(); import numpy, rowdeal\n"
+        "next(iter(rowdeal.Loader(sys.argv[1] or numpy.ones((1000, 16)), 100)))\n"
+        "print(time.perf_counter() - start)"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code, path or ""]))
 
 
 def fixed_memory(library: str) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks import harness
+from benchmarks.results import describe_machine
 
 CASE_SECONDS = 900  # a case that takes longer is taken to hang
 
@@ -51,12 +52,13 @@ def main(group: str, patterns: list[str], done: list[str], pipe: int) -> None:
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(cases, pattern)]:
         return send("", {"results": [], "failed": f"no {unknown[0]} among {', '.join(cases)}"})
     send("", {"results": []})
+    machine = describe_machine()
     title = (module.__doc__ or group).splitlines()[0].rstrip(".")
     for place, (name, function) in enumerate(cases.items()):
         if name not in done and any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
             send(name, None)
             harness.clear_cache()
-            send(name, run(function) | {"title": title, "place": place})
+            send(name, run(function) | {"title": title, "place": place, "machine": machine})
             gc.collect()
 
 

@@ -34,12 +34,12 @@ HISTORIES = [f"history{number}" for number in range(3)]
 WIDE = [f"x{number}" for number in range(1000)]
 
 
-def stored(make: Callable[[Path], object]) -> Callable[[], str]:
+def stored(make: Callable[[Path], object], name: str | None = None) -> Callable[[], str]:
     """Turn a function that fills a folder into one that gives the filled folder's path."""
 
     @functools.wraps(make)
     def find() -> str:
-        folder = FOLDER / f"data-{SCALE:g}" / make.__name__
+        folder = FOLDER / f"data-{SCALE:g}" / (name or make.__name__)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
