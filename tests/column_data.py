@@ -76,11 +76,13 @@ def _nested(inner):
         inner.map(lambda type: pa.map_(pa.string(), type)),
         fields.map(pa.struct),
         fields.map(pa.dense_union),
-        fields.map(pa.sparse_union),
+        # pyarrow 18 misreads slices of these, so it is no oracle for them.
+        st.nothing() if pa.__version__.startswith("18.") else fields.map(pa.sparse_union),
     )
 
 
-ANY_TYPE = st.recursive(st.sampled_from(_LEAVES), _nested, max_leaves=4)
+_RECURSIVE = st.recursive(st.sampled_from(_LEAVES), _nested, max_leaves=4)
+ANY_TYPE = st.composite(lambda draw: draw(_RECURSIVE))()  # hides a repr of 100 kB
 
 
 def random_array(type, count, rng, nulls=0.2):

@@ -2,7 +2,6 @@ import subprocess
 import sys
 from collections import namedtuple
 
-import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -85,6 +84,7 @@ def _filled(value, type):
 @settings(max_examples=25)
 @given(types=st.lists(TYPE, min_size=1, max_size=5), seed=st.integers(0, 99))
 def test_memory_parquet_and_lance_all_give_the_rows_of_row_indices(tmp_path_factory, types, seed):
+    lance = pytest.importorskip("lance")
     table = random_table(types, np.random.default_rng(seed))
     table = pa.Table.from_pylist(table.to_pylist(), table.schema)  # Parquet has no hidden items
     folder = tmp_path_factory.mktemp("data")

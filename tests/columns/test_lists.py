@@ -132,7 +132,6 @@ def test_tensors_arrive_with_their_axes_in_logical_order(order):
 
 
 def test_an_extension_type_that_declares_its_shape_is_a_block():
-    from datasets.features.features import Array2DExtensionType
-
-    type, rows = Array2DExtensionType((2, 1), "int32"), [[[1], [2]], [[3], [4]]]
+    features = pytest.importorskip("datasets.features.features")
+    type, rows = features.Array2DExtensionType((2, 1), "int32"), [[[1], [2]], [[3], [4]]]
     same(load(type.wrap_array(pa.array(rows, type.storage_type))), rows, "int32")

@@ -91,11 +91,7 @@ def test_a_dtype_may_be_a_string_or_a_python_or_numpy_type():
 
 @pytest.mark.slow
 def test_a_dtype_may_be_a_frameworks_own():
-    import jax.numpy as jnp
-    import tensorflow as tf
-    import torch
-
-    for module in (torch, tf, jnp):
+    for module in map(pytest.importorskip, ("torch", "jax.numpy", "tensorflow")):
         for name in ("float32", "bfloat16", "int8", "bool"):
             assert col("x", getattr(module, name)) == col("x", name)
 
@@ -114,9 +110,7 @@ def test_bfloat16_of_lance_is_read_with_or_without_its_package():
     assert load(pairs).tobytes() == values.tobytes()
     same(load(pairs, col("x", "float32")), [[1.5, -2], [0, 8]], "float32")
 
-    from lance.arrow import BFloat16Type
-
-    loaded = load(pa.ExtensionArray.from_storage(BFloat16Type(), storage))
+    loaded = load(pytest.importorskip("lance.arrow").BFloat16Type().wrap_array(storage))
     assert (loaded.dtype, loaded.tobytes()) == (values.dtype, values.tobytes())
 
 

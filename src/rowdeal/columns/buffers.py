@@ -9,7 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)
+from rowdeal.sources.take import Chunks, one_array
+
+_NARROW_LISTS = (pa.ListType, pa.MapType)
+LISTS = (
+    *_NARROW_LISTS,
+    pa.LargeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+    pa.FixedSizeListType,
+)
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _NARROW = (pa.string(), pa.binary())
@@ -106,17 +115,23 @@ def list_runs(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
         items = array.values.slice(array.offset * size, len(array) * size)
         return items, np.arange(len(array) + 1) * size
     if isinstance(type, pa.ListViewType | pa.LargeListViewType):
-        lengths = read(array, np.int32 if isinstance(type, pa.ListViewType) else np.int64, 2)
+        dtype = np.int32 if isinstance(type, pa.ListViewType) else np.int64
+        starts, lengths = read(array, dtype), read(array, dtype, 2)
     else:
-        offsets, first, last = _offsets(array, isinstance(type, pa.ListType))
+        offsets, first, last = _offsets(array, isinstance(type, _NARROW_LISTS))
         if null is None or not (lengths := np.diff(offsets))[null].any():
             return array.values.slice(first, last - first), offsets
-        if isinstance(type, pa.MapType):  # maps cannot be flattened
-            buffers, entries = array.buffers()[:2], array.values
-            array = pa.Array.from_buffers(
-                pa.list_(entries.type), len(array), buffers, -1, array.offset, [entries]
-            )
-    return array.flatten(), cumulative(lengths if null is None else np.where(null, 0, lengths))
+        starts = offsets[:-1] + first
+    # Not `flatten`, which refuses maps, and extension types when no item is left.
+    lengths = lengths if null is None else np.where(null, 0, lengths)
+    offsets = cumulative(lengths)
+    index = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return pick(array.values, index), offsets
+
+
+def pick(array: pa.Array, index: np.ndarray) -> pa.Array:
+    """The entries at `index`, in an array of the same type, whichever it is."""
+    return one_array(Chunks(array).take(index)) if len(index) else array.slice(0, 0)
 
 
 def without_views(array: pa.Array) -> pa.Array:

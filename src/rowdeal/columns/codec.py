@@ -77,7 +77,10 @@ def digest(array: pa.Array) -> str:
 
 
 def find_dictionaries(
-    reader: Reader, places: Sequence[tuple[str, tuple[str, ...]]] | None = None
+    reader: Reader,
+    places: Sequence[tuple[str, tuple[str, ...]]] | None = None,
+    start: int = 0,
+    stop: int | None = None,
 ) -> dict[Path, pa.Array]:
     """One dictionary for each dictionary type, with all its values in order of first appearance.
 
@@ -87,9 +90,10 @@ def find_dictionaries(
     found: dict[Path, list[pa.Array]] = {}
     wanted = []
     for top, steps in [(name, ()) for name in reader.schema.names] if places is None else places:
-        if _has_dictionary(reader.schema.field(top).type):
+        if has_dictionary(reader.schema.field(top).type):
             wanted.append((top, steps))
-    for batch in reader.scan(list(dict.fromkeys(top for top, _ in wanted))) if wanted else ():
+    columns = list(dict.fromkeys(top for top, _ in wanted))
+    for batch in reader.scan(columns, start, stop) if wanted else ():
         for top, steps in wanted:
             for path, values in _dictionaries(reach(batch.column(top), steps), (top, *steps)):
                 seen = found.setdefault(path, [])
@@ -97,21 +101,21 @@ def find_dictionaries(
                     seen.append(values)
                     # Merging only when the newcomers outweigh the rest keeps the work linear.
                     if sum(map(len, seen[1:-1])) > len(seen[0]):
-                        seen[:-1] = [_merge(seen[:-1], path, reader)]
-    return {path: _merge(seen, path, reader) for path, seen in found.items()}
+                        seen[:-1] = [merge_dictionaries(seen[:-1], path, reader.name(0))]
+    return {path: merge_dictionaries(seen, path, reader.name(0)) for path, seen in found.items()}
 
 
-def _has_dictionary(type: pa.DataType) -> bool:
+def has_dictionary(type: pa.DataType) -> bool:
     if isinstance(type, pa.BaseExtensionType):
-        return _has_dictionary(type.storage_type)
+        return has_dictionary(type.storage_type)
     children = (type.field(i).type for i in range(type.num_fields))
-    return isinstance(type, pa.DictionaryType) or any(map(_has_dictionary, children))
+    return isinstance(type, pa.DictionaryType) or any(map(has_dictionary, children))
 
 
 def _dictionaries(array: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Array]]:
     if isinstance(array, pa.DictionaryArray):
         yield path, array.dictionary
-    elif _has_dictionary(array.type):
+    elif has_dictionary(array.type):
         if isinstance(array, pa.StructArray | pa.UnionArray):
             children = [array.field(i) for i in range(array.type.num_fields)]
         else:
@@ -120,15 +124,15 @@ def _dictionaries(array: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Array]
             yield from _dictionaries(child, (*path, number))
 
 
-def _merge(dictionaries: list[pa.Array], path: Path, reader: Reader) -> pa.Array:
-    if len(dictionaries) == 1:
+def merge_dictionaries(dictionaries: list[pa.Array], path: Path, where: str) -> pa.Array:
+    if all(map(dictionaries[0].equals, dictionaries[1:])):
         return dictionaries[0]
     try:
         values = pc.unique(pa.chunked_array([buffers.without_views(d) for d in dictionaries]))
         return values.cast(dictionaries[0].type)
     except pa.ArrowException as error:
         raise DataError(
-            f"{reader.name(0)}: column {path[0]!r} has dictionaries that differ and cannot be "
+            f"{where}: column {path[0]!r} has dictionaries that differ and cannot be "
             f"merged ({error}); store it without a dictionary"
         ) from None
 

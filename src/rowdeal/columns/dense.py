@@ -22,7 +22,7 @@ class Matrix(Encoder):
     """Blocks side by side in one field, so that the gather writes the batch's matrix itself."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
-        self._pieces = pieces
+        self.pieces = pieces
         self._dtype = carrier(pieces[0][1].dtype)
         self.columns = list(dict.fromkeys(block.column.top for block, _ in pieces))
         self.fields = [Field(self._dtype, tuple(block.width for block, _ in pieces))]
@@ -30,7 +30,7 @@ class Matrix(Encoder):
 
     def encode(self, batch: pa.RecordBatch, reject: Reject) -> Sequence[Encoded]:
         pieces = []
-        for block, items in self._pieces:
+        for block, items in self.pieces:
             array, _, reject_values = block.open(batch, reject)
             pieces.append(block.arrange(items.convert(array, reject_values)).view(self._dtype))
         return [pieces]

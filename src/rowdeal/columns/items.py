@@ -198,12 +198,12 @@ def stacked(column: Column, items: Items, dtype: np.dtype, exact: bool) -> Items
     return Cast(column, items, dtype, exact, remedy)
 
 
-def held(column: Column, items: Items, target: Target, exact: bool = False) -> Items:
+def held(column: Column, items: Items, target: Target) -> Items:
     """The items in the type in which the target receives them."""
     dtype = target.holder(items.dtype)
     if dtype == items.dtype:
         return items
-    return Cast(column, items, dtype, exact, _NARROWED.format(target.name))
+    return Cast(column, items, dtype, False, _NARROWED.format(target.name))
 
 
 def _misfit(name: str, value: Any, dtype: np.dtype, remedy: str) -> str:

@@ -29,6 +29,8 @@ class Target:
     times: bool = True
     #: It can hold strings and bytes.
     strings: bool = True
+    #: One of those can be None.
+    null_strings: bool = True
     #: It has 64-bit numbers; otherwise they arrive in 32 bits, and integers are checked.
     x64: bool = True
 

@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 from rowdeal.columns import buffers
 from rowdeal.errors import DataError
 from rowdeal.fetch.fields import Encoded, Fetched, Field, Runs
-from rowdeal.sources.take import Chunks, one_array
 
 #: Which entries of a node each row has: so many each, or those between its offsets.
 Extent = int | np.ndarray
@@ -263,7 +262,7 @@ class _Union(Node):
         for number, (code, child) in enumerate(self._children):
             if self._dense:
                 mine = codes == code
-                values = _pick(array.field(number), buffers.read(array, np.int32, 2)[mine])
+                values = buffers.pick(array.field(number), buffers.read(array, np.int32, 2)[mine])
                 yield from child.shred(values, _through(buffers.cumulative(mine), extent))
             else:
                 yield from child.shred(array.field(number), extent)
@@ -304,7 +303,7 @@ class _Extension(_Wrapper):
 
 class _RunEnds(_Wrapper):
     def shred(self, array: pa.Array, extent: Extent) -> Iterator[Encoded]:
-        return self._values.shred(_pick(array.values, buffers.run_of(array)), extent)
+        return self._values.shred(buffers.pick(array.values, buffers.run_of(array)), extent)
 
     def build(self, fields: Iterator[Fetched], count: int) -> pa.Array:
         type = self.type.run_end_type
@@ -357,7 +356,3 @@ class _Codes(Node):
 
 def _dictionary(type: pa.DataType, indices: pa.Array, values: pa.Array) -> pa.Array:
     return pa.DictionaryArray.from_arrays(indices, values, ordered=type.ordered, safe=False)
-
-
-def _pick(array: pa.Array, index: np.ndarray) -> pa.Array:
-    return one_array(Chunks(array).take(index))

@@ -70,12 +70,14 @@ class Stack(Spec):
     def _piece(self, part: "_Part", dtype: np.dtype, target: Target) -> Piece:
         assert part.block is not None
         column, exact = part.block.column, self.dtype is None
+        if kind(dtype) == "f":  # integers must be exact in the float that arrives
+            dtype = target.holder(dtype)
         if part.items is not None:
             items = stacked(column, part.items, dtype, exact)
         else:  # straight to the stack's type, which is also all that its fill must fit
             assert isinstance(part.spec, Col)
             items = Numbers(column, target, dtype, part.spec.fill, exact)
-        return part.block, held(column, items, target, exact and kind(part.dtype) != "f")
+        return part.block, held(column, items, target)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rowdeal.columns.column import Block
 from rowdeal.columns.lists import split_ragged
 from rowdeal.columns.output import Chunk, Output, Signature, Target
 from rowdeal.columns.shreds import node
+from rowdeal.errors import DataError
 from rowdeal.fetch.fields import Encoded, Encoder, Fetched, Reject
 
 
@@ -65,7 +66,7 @@ class Text(Output):
             raise column.error(
                 f"has type {column.type}, which cannot hold fill={fill!r}; give a {holds.__name__}"
             )
-        self._block, self._fill = block, fill
+        self._block, self._fill, self._target = block, fill, target
         self.type = pa.large_string() if holds is str else pa.large_binary()
         self._strings = _Strings(block, self.type)
         self._offset_dtype = target.holder(np.dtype(np.int64))
@@ -79,6 +80,14 @@ class Text(Output):
         values = array.to_numpy(zero_copy_only=False, writable=True)
         if self._fill is not None and array.null_count:
             values[flags] = np.array(self._fill, object)
+        elif array.null_count and not self._target.null_strings:
+            first, name = int(flags.argmax()), block.column.name
+            ends = fields[0].offsets[1:] if block.ragged else None
+            row = first // block.width if ends is None else int(ends.searchsorted(first, "right"))
+            raise DataError(
+                f"{chunk.place(row)}: column {name!r} holds a null, which {self._target.name} "
+                f"cannot hold; give it a fill, as in rowdeal.col({name!r}, fill='')"
+            )
         values = block.arrange(values).reshape(-1, *block.shape)
         if not block.ragged:
             return chunk.split(values)

@@ -9,11 +9,11 @@ from rowdeal.errors import DataError
 from rowdeal.fetch.fields import Encoded, Faults, Field, Runs
 from rowdeal.fetch.memory import address, pages
 from rowdeal.fetch.slots import FAULT_SLOT, OFFSET_SHIFT, RUN, STRIDE, WIDTH, Slots
+from rowdeal.sources.limits import MAX_ROW_BYTES
 
 kernels = jit.lazy("rowdeal.fetch.pack_kernels")
 
 FORMAT = 1  # part of the cache's key: raise it when segments or encoders change
-MAX_ROW_BYTES = (1 << 31) - 1
 TAIL = 8  # the kernels load eight bytes for a value of any width
 
 

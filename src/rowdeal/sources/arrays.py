@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowdeal.errors import DataError
+from rowdeal.sources.limits import check_row_bytes
 from rowdeal.sources.take import numbers_to_arrow
 
 # Arrow has no coarser units; these hold the same instants exactly.
@@ -17,6 +18,7 @@ def arrow_type(dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> pa.DataType:
     """The type that `array_to_arrow` gives to an array of shape (rows, *row_shape)."""
     dtype = np.dtype(dtype)
     row_shape, dtype = (*row_shape, *dtype.shape), dtype.base
+    check_row_bytes(math.prod(row_shape) * dtype.itemsize)
     kind = _value_type(dtype)
     if row_shape and _is_tensor(kind, row_shape):
         return pa.fixed_shape_tensor(kind, row_shape)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rowdeal.errors import DataError
 from rowdeal.sources.memory import MemoryReader, even_partitions
-from rowdeal.sources.reader import READ_BYTES, Reader
+from rowdeal.sources.reader import READ_BYTES, Reader, partitions_of
 from rowdeal.sources.take import batches_of, fixed_size, no_columns
 from rowdeal.sources.unify import conform, unify
 
@@ -96,7 +96,7 @@ def chunk_partitions(array: Any, grain: int) -> np.ndarray:
     """Partition sizes for an array in chunks of `grain` rows: runs of whole chunks."""
     rows = array.shape[0]
     usual = min(even_partitions(rows).max(initial=1), 4 * READ_BYTES // fixed_row_bytes(array))
-    return np.diff(np.append(np.arange(0, rows, max(usual // grain, 1) * grain), rows))
+    return partitions_of(rows, max(usual // grain, 1) * grain)
 
 
 def fixed_row_bytes(array: Any) -> int:

@@ -35,6 +35,11 @@ class FilteredReader(Reader):
         self._partitions = np.flatnonzero(sizes)
         self._set_partitions(sizes[self._partitions])
 
+    @property
+    def make_fetcher(self) -> Any:
+        """It exists only if the parent's rows lie in a Ray cluster."""
+        return self.parent.make_fetcher  # type: ignore[attr-defined]
+
     def read(
         self, partition: int, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
@@ -118,9 +123,7 @@ def matching(reader: Reader, expression: pc.Expression) -> Selection:
         found = pool.map(scan, np.flatnonzero(reader.may_match(expression)).tolist())
         selection = Selection(piece for pieces in found for piece in pieces)
     if not len(selection):
-        ends = (
-            [reader.name(0), reader.name(len(reader.starts) - 2)] if len(reader) else ["the data"]
-        )
+        ends = reader.name(0), reader.name(max(len(reader.starts) - 2, 0))
         where = " to ".join(dict.fromkeys(ends))
         raise DataError(
             f"the filter {str(expression)[:200]} leaves none of the {len(reader):,} rows of "

@@ -11,6 +11,7 @@ import numpy as np
 from rowdeal.errors import DataError
 from rowdeal.sources.blocks import BlockReader, fixed_row_bytes
 from rowdeal.sources.memory import MemoryReader, open_array
+from rowdeal.sources.reader import partitions_of
 
 _XORBITS_LOCK = threading.Lock()  # building its graphs sets state that all threads share
 
@@ -81,7 +82,7 @@ class XorbitsReader(BlockReader):
         empty = self._open(0, 0, None)
         size = self._open(0, min(rows, 16), None).row_bytes(empty.schema.names)
         step = int(min(max((32 << 20) // max(size, 1), 1), 1 << 20))
-        self._set_partitions(np.diff(np.append(np.arange(0, rows, step), rows)))
+        self._set_partitions(partitions_of(rows, step))
         self._describe(empty)
 
     def __reduce__(self) -> tuple[Any, ...]:

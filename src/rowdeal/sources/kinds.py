@@ -62,7 +62,7 @@ def open_reader(
     else:
         refuse_options(data, format=format, version=version, storage_options=storage_options)
         reader = _open_object(data)
-    check_schema(reader.schema, reader.name(0) if len(reader) else "the data")
+    check_schema(reader.schema, reader.name(0))
     return reader
 
 

@@ -200,7 +200,7 @@ class FragmentReader(Reader):
             raise DataError(f"{self.name(partition)} changed since it was opened: open it again")
 
     def name(self, partition: int) -> str:
-        return self._fragments[partition].path
+        return self._fragments[partition].path if self._fragments else "the pyarrow data set"
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         if len(self) and (new := [name for name in columns if name not in self._row_bytes]):

@@ -1,4 +1,4 @@
-"""What a schema may hold."""
+"""How much a source may hold."""
 
 from collections import Counter
 
@@ -6,8 +6,24 @@ import pyarrow as pa
 
 from rowdeal.errors import DataError
 
+MAX_ROWS = 1 << 40
+MAX_ROW_BYTES = (1 << 31) - 1
 MAX_COLUMNS = 100_000
 MAX_DEPTH = 32
+
+
+def check_rows(rows: float) -> None:
+    if rows > MAX_ROWS:
+        raise DataError(
+            f"the data has {rows:,.0f} rows, and the limit is {MAX_ROWS:,}: open a part of it"
+        )
+
+
+def check_row_bytes(nbytes: int) -> None:
+    if nbytes > MAX_ROW_BYTES:
+        raise DataError(
+            f"a row has {nbytes:,} bytes, and the limit is 2 GiB: leave out or cut its column"
+        )
 
 
 def check_width(columns: int) -> None:

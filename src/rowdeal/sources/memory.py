@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from rowdeal.errors import DataError
 from rowdeal.sources.arrays import array_to_arrow, arrow_type
-from rowdeal.sources.reader import Reader
+from rowdeal.sources.limits import MAX_DEPTH
+from rowdeal.sources.reader import Reader, partitions_of
 from rowdeal.sources.take import Chunks, batches_of, size_of, table_of
 
 CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -125,6 +126,8 @@ class _ObjectColumn(Column):
         if isinstance(first, np.ndarray) and first.ndim > 1:  # Arrow converts only flat ones
             self._blank = np.zeros_like(first)
             return arrow_type(first.dtype, first.shape)
+        if _is_too_deep(first):  # Arrow would overflow the stack
+            raise TypeError(f"its values are nested more than {MAX_DEPTH} deep")
         kind = pa.infer_type(self.values, from_pandas=self._nan_is_null)
         if pa.types.is_date(kind) and any(isinstance(v, datetime.datetime) for v in self.values):
             raise TypeError("it holds both dates and datetimes")
@@ -155,10 +158,18 @@ def _is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
+def _is_too_deep(value: object) -> bool:
+    """Judged by the first item of each list or dict."""
+    for _ in range(MAX_DEPTH + 1):
+        if not isinstance(value, list | tuple | dict):
+            return False
+        value = next(iter(value.values() if isinstance(value, dict) else value), None)
+    return True
+
+
 def even_partitions(rows: int) -> np.ndarray:
     """Partition sizes that depend only on the row count. Saved `Window` states point into them."""
-    size = min(max(-(-rows // 64), 256), 1 << 16)
-    return np.diff(np.append(np.arange(0, rows, size), rows))
+    return partitions_of(rows, min(max(-(-rows // 64), 256), 1 << 16))
 
 
 class MemoryReader(Reader):

@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from rowdeal.sources.limits import check_rows
 from rowdeal.sources.take import group_rows, no_columns, take_rows
 
 if TYPE_CHECKING:
     import pyarrow.compute as pc
 
 READ_BYTES = 16 << 20  # decoded bytes to read at a time, where the caller has no tighter budget
+
+
+def partitions_of(rows: int, size: int) -> np.ndarray:
+    """The sizes of partitions of `size` rows, and of the rest."""
+    check_rows(rows)
+    return np.diff(np.append(np.arange(0, rows, size), rows))
 
 
 class Reader(ABC):
@@ -46,6 +53,7 @@ class Reader(ABC):
     form: Any = None
 
     def _set_partitions(self, sizes: Sequence[int] | np.ndarray) -> None:
+        check_rows(float(np.sum(sizes, dtype=np.float64)))
         self.starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]).astype(np.int64)
 
     def __len__(self) -> int:
@@ -63,7 +71,10 @@ class Reader(ABC):
 
     @abstractmethod
     def name(self, partition: int) -> str:
-        """Where the partition lies, for messages: a path or URL, without credentials."""
+        """Where the partition lies, for messages: a path or URL, without credentials.
+
+        Partition 0 has a name even if there are no rows.
+        """
 
     @abstractmethod
     def row_bytes(self, columns: Sequence[str]) -> float:

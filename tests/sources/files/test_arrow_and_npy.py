@@ -72,7 +72,7 @@ def test_npy_files_read_as_one_array(tmp_path, array):
     check_contract(reader, expected)
     assert reader.form == "array"
     assert reader.random_access == array.flags.c_contiguous
-    for count in (0, 1, 9, 700) if reader.random_access else ():
+    for count in (0, 1, 9, 700):
         rows = np.random.default_rng(count).integers(300, size=count)
         assert reader.take(rows, ["data"]).equals(expected.take(rows))
         assert reader.take(rows, []).num_rows == count

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+import rowdeal
 from file_readers import check_contract, opened, table_of, values, write
 from rowdeal import DataError
 from rowdeal.sources.files import clients, parquet, remote
@@ -65,6 +66,24 @@ def test_every_format_reads_from_s3_as_from_disk(s3, tmp_path):
     assert reader.take(np.array([99, 0]), ["data"])["data"].to_pylist() == [[198, 199], [0, 1]]
     reader = opened(f"{url}/hive", storage_options=s3.options)
     assert reader.may_match((pc.field("k") == 2) & (pc.field("n") < 9)).nonzero()[0] == [4]
+
+
+def test_loaders_deal_the_rows_of_objects_in_every_order_and_budget(s3, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pa.table({"id": np.arange(300_000), **{name: rng.random(300_000) for name in "abc"}})
+    for part in range(3):
+        write(
+            tmp_path / f"{part}.parquet", table.slice(part * 100_000, 100_000), row_group_size=9999
+        )
+    source = rowdeal.open(s3.upload(tmp_path, "dealt"), storage_options=s3.options)
+    fetchers = set()
+    for options in [{"shuffle": rowdeal.Window(20_000)}, {"memory": "8MiB"}, {}]:
+        with rowdeal.Loader(source, 5000, rank=1, world_size=2, **options) as loader:
+            for step, batch in enumerate(list(loader)):
+                assert pa.table(batch).equals(table.take(loader.row_indices(0, step)))
+            assert step == 29
+            fetchers.add(loader.stats()["fetcher"])
+    assert fetchers == {"stream", "spill", "resident"}
 
 
 @pytest.mark.parametrize("settled", [3600, -3600])

@@ -150,6 +150,22 @@ def test_json_values_arrive_as_written(saved):
     assert values(saved('{"a": 1}\n{}\n{"b": 1e300}', "t.jsonl"))["b"] == [None, None, 1e300]
 
 
+def test_a_csv_cell_may_hold_a_book(saved):
+    book = "word, word\n" * 50_000
+    assert values(saved(f'id,text\n1,"{book}"\n2,b\n')) == {"id": [1, 2], "text": [book, "b"]}
+
+
+def test_json_may_hold_the_nan_and_infinity_that_python_writes(saved):
+    found = values(saved('{"x": NaN}\n{"x": -Infinity}\n{"x": 1}\n{"x": null}', "t.jsonl"))
+    assert repr(found["x"]) == "[nan, -inf, 1.0, None]"
+
+
+def test_a_json_line_may_have_megabytes(saved):
+    rows = [{"id": 2**53 + 1}, {"id": None, "text": "x" * (2 << 20)}]
+    found = values(saved("\n".join(map(json.dumps, rows)), "t.jsonl"))
+    assert found == {"id": [2**53 + 1, None], "text": [None, rows[1]["text"]]}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

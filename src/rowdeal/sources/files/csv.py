@@ -56,7 +56,7 @@ class CsvFiles(TextFiles):
             dialect = sniff(duckdb, connection, glob.escape(path), head)
             check_width(dialect.width)
             names: list[str] = []
-            for table in _cells(connection, glob.escape(path), dialect):
+            for table in _cells(connection, path, dialect):
                 if not names:
                     header = [column[0].as_py() if dialect.header else "" for column in table]
                     names, table = self._names_for(header), table.slice(dialect.header)
@@ -115,10 +115,12 @@ def _cells(connection: Any, path: str, dialect: Dialect) -> Iterator[pa.Table]:
     """The rows that are not empty, as text, and then an error if any did not fit the dialect."""
     if not dialect.width:
         return
+    with open(path, "rb") as file:
+        unread = sum(map(_letters, iter(lambda: file.read(CHUNK_BYTES), b"")))
     try:
         # A relation streams; a query with parameters may be held whole.
         rows = connection.read_csv(
-            path,
+            glob.escape(path),
             auto_detect=False,
             delimiter=dialect.delimiter,
             quotechar=dialect.quote,
@@ -136,6 +138,7 @@ def _cells(connection: Any, path: str, dialect: Dialect) -> Iterator[pa.Table]:
             rejects_limit=_MOST_REJECTS,
         )
         for batch in rows.to_arrow_reader(max(CHUNK_BYTES // dialect.row_bytes, 64)):
+            unread -= sum(_letters(bytes(column.buffers()[2] or b"")) for column in batch.columns)
             if len(table := _filled(pa.table(batch))):
                 yield table
     except Exception as error:
@@ -147,6 +150,13 @@ def _cells(connection: Any, path: str, dialect: Dialect) -> Iterator[pa.Table]:
         if text.strip().strip(dialect.delimiter + " ") or len(rejects) >= _MOST_REJECTS:
             problem = _PROBLEMS.get(kind, "does not fit the other lines").format(dialect.width)
             raise OSError(f"line {line} {problem}: {text.strip()[:60]!r}")
+    if unread > _LONGEST_LINE // 2:  # DuckDB passes over a line of several buffers without a word
+        raise OSError("a line is longer than 16 MiB, or a quote is never closed")
+
+
+def _letters(text: bytes) -> int:
+    """How many bytes can only be part of a cell."""
+    return len(text.translate(None, b',;|\t\r\n "\\'))
 
 
 def _filled(table: pa.Table) -> pa.Table:

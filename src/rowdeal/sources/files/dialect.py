@@ -3,9 +3,12 @@
 import codecs
 import csv
 import io
+import itertools
 import re
 import statistics
 from typing import Any, NamedTuple
+
+from rowdeal.sources.limits import check_width
 
 _TITLE_ROWS = 20
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.,:/ eET+-]*")
@@ -31,6 +34,9 @@ def sniff(duckdb: Any, connection: Any, path: str, head: bytes) -> Dialect:
     except UnicodeDecodeError as error:
         line = head.count(b"\n", 0, error.start) + 1
         raise OSError(f"line {line} is not UTF-8 text") from None
+    # DuckDB's sniffer takes gigabytes on a table that is far too wide.
+    top = re.sub('"[^"]*"', "", text.partition("\n")[0].partition("\r")[0])
+    check_width(max(map(top.count, ",;|\t")) + 1)
     delimiter, quote, escape = _separators(duckdb, connection, path)
     # Only to count cells, so long ones are cut to what the csv module takes.
     lines = (re.sub(r"[^\t,;|\"]{100,}", "text", line) for line in io.StringIO(text, newline=""))
@@ -41,11 +47,13 @@ def sniff(duckdb: Any, connection: Any, path: str, head: bytes) -> Dialect:
         escapechar=None if escape in (quote, "") else escape,
     )
     rows, starts = [], [0]
-    for row in reader:
-        rows.append([cell.strip() for cell in row])
-        starts.append(reader.line_num)
-        if len(rows) > 10 * _TITLE_ROWS:
-            break
+    try:
+        for row in itertools.islice(reader, 10 * _TITLE_ROWS + 1):
+            rows.append([cell.strip() for cell in row])
+            starts.append(reader.line_num)
+    except csv.Error:  # a cell is too long for the module, so the rows above it must do
+        if not any(map(any, rows)):
+            raise
     if not any(map(any, rows)):
         return Dialect(delimiter, quote, escape, 0, 0, False, 1)
     first = _first_row(rows)

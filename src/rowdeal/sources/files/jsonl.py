@@ -13,10 +13,11 @@ import pyarrow.json
 from rowdeal.errors import DataError
 from rowdeal.sources.files.store import Handle
 from rowdeal.sources.files.text import TextFiles, blocks
-from rowdeal.sources.limits import MAX_DEPTH
+from rowdeal.sources.limits import MAX_DEPTH, check_width
 from rowdeal.sources.unify import leaves
 
 _LONGEST_LINE = 1 << 30
+_TOO_DEEP = f"its values are nested more than {MAX_DEPTH} deep"
 
 
 class JsonFiles(TextFiles):
@@ -59,7 +60,13 @@ def _first_bad_line(text: bytes) -> int | None:
                 return number
         except ValueError:
             return number
+        except RecursionError:
+            raise OSError(_TOO_DEEP) from None
     return None
+
+
+def _rows(text: bytes) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in text.split(b"\n") if line.strip()]
 
 
 def _table(text: bytes, where: str) -> pa.Table:
@@ -71,10 +78,19 @@ def _table(text: bytes, where: str) -> pa.Table:
         parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
         return pyarrow.json.read_json(pa.BufferReader(text), reading, parsing)
 
-    table = parse(None)
+    try:
+        table = parse(None)
+    except pa.ArrowInvalid as error:
+        if not re.search("CAPACITY|Invalid JSON value", str(error)) or _first_bad_line(text):
+            raise
+        # Some releases of Arrow refuse a line of over a megabyte, and the NaN that Python writes.
+        rows = _rows(text)
+        check_width(max(map(len, rows)))
+        return pa.table(pa.RecordBatch.from_struct_array(pa.array(rows)))
+    check_width(table.num_columns)
     fields = [field.with_type(_as_written(field.type)) for field in table.schema]
     if huge := [i for i, column in enumerate(table.columns) if _has_huge_floats(column)]:
-        rows = [json.loads(line) for line in text.split(b"\n") if line.strip()]
+        rows = _rows(text)
         for i in huge:
             name = fields[i].name
             values = [row.get(name) for row in rows]
@@ -87,15 +103,14 @@ def _table(text: bytes, where: str) -> pa.Table:
         # Arrow miscounts lists that start with nulls, unless it is told their type.
         if _first_bad_line(text):
             raise
-        rows = [json.loads(line) for line in text.split(b"\n") if line.strip()]
-        table = pa.Table.from_pylist(rows, table.schema)
+        table = pa.Table.from_pylist(_rows(text), table.schema)
     return table
 
 
 def _as_written(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     """Arrow takes strings that look like dates for timestamps, in one chunk and not the next."""
     if depth > MAX_DEPTH:
-        raise OSError(f"its values are nested more than {MAX_DEPTH} deep")
+        raise OSError(_TOO_DEEP)
     if pa.types.is_list(kind):
         return pa.list_(_as_written(kind.value_type, depth + 1))
     if pa.types.is_struct(kind):

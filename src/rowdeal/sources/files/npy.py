@@ -79,7 +79,7 @@ class NpyFiles(TableFiles):
 
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         if not self.random_access:
-            raise NotImplementedError
+            return super().take(rows, columns)
         owners = np.searchsorted(self._firsts, rows, "right") - 1
         order = np.argsort(owners, kind="stable")
         parts = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(rows) else []

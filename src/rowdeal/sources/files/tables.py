@@ -160,6 +160,8 @@ class TableFiles(Reader):
                 raise OSError("it has fewer rows than it declares")
 
     def name(self, partition: int) -> str:
+        if not len(self):
+            return self._file_name(0) if self.files else "the table"
         return self._file_name(int(self._places[partition, 0]))
 
     def identity(self) -> str | None:
