@@ -1,5 +1,6 @@
 """Fully shuffled, exactly resumable batches for training jobs."""
 
+from rowdeal import ray as ray
 from rowdeal.columns import (
     Ragged,
     category,

@@ -1,14 +1,11 @@
 """Workers as actors of a Ray cluster."""
 
 import contextlib
-import os
-import socket
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import RayError
@@ -22,6 +19,7 @@ from rowdeal.launch.environment import Place
 from rowdeal.launch.failure import SETTLE_SECONDS, WorkerError, first_cause
 from rowdeal.launch.output import Output
 from rowdeal.launch.script import Script, sibling_files
+from rowdeal.ray.connect import connect
 
 RESERVE_SECONDS = 120  # long enough for a lost node to be replaced
 _PATIENCE_SECONDS = 5
@@ -35,7 +33,7 @@ class RayLaunch:
         self._held: dict[str, Any] = {}
         self._disconnect = not ray.is_initialized()
         if self._disconnect:
-            _connect()
+            connect('backend="ray"', 'backend="local" runs on this machine without one.')
         try:
             self._bundle = _bundle(n_workers, gpus, cpus)
         except BaseException:
@@ -87,25 +85,6 @@ class RayLaunch:
             yield group
         finally:
             ray.util.remove_placement_group(group)
-
-
-def _connect() -> None:
-    address = os.environ.get("RAY_ADDRESS", "")
-    if address in ("", "local"):
-        raise ConnectionError(
-            'backend="ray" needs a running cluster: call ray.init() first, or set RAY_ADDRESS. '
-            'backend="local" runs on this machine without one.'
-        )
-    target = urlsplit(address if "//" in address else f"//{address}")
-    if target.port:  # Ray would retry for minutes
-        try:
-            socket.create_connection((target.hostname, target.port), _PATIENCE_SECONDS).close()
-        except OSError as error:
-            raise ConnectionError(
-                f"no Ray cluster answers at {target.hostname}:{target.port}, which RAY_ADDRESS "
-                f"names: {error}"
-            ) from None
-    ray.init(address=address)
 
 
 def _bundle(n_workers: int, gpus: int | None, cpus: int | None) -> dict[str, int]:

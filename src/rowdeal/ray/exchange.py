@@ -1,0 +1,145 @@
+"""Getting packed rows from the nodes that hold them: one call to each, for any number of rows."""
+
+import multiprocessing.context
+import os
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from rowdeal import jit
+from rowdeal.errors import DataError
+from rowdeal.fetch.memory import address
+from rowdeal.fetch.slots import STRIDE
+from rowdeal.fetch.store import Finder, Layouts, Located
+from rowdeal.ray.holder import Reply
+from rowdeal.threads import Stop
+
+kernels = jit.lazy("rowdeal.fetch.spill_kernels")
+
+#: How often a task runs again because its node or its result was lost.
+RETRIES = 8
+_INLINE_BYTES = 64 << 10  # Ray sends smaller arguments with the call
+_POLL_SECONDS = 0.1
+
+
+class Node(NamedTuple):
+    holder: Any
+    manifest: Any
+
+
+class Pulled(NamedTuple):
+    located: Located
+    #: What the addresses point into.
+    memory: list[np.ndarray]
+
+
+def results(references: Sequence[Any], label: str, stop: Stop) -> list[Any]:
+    """Like `ray.get`, but it can be stopped, and its errors are about the data."""
+    futures = [reference.future() for reference in references]
+    while True:
+        stop.check()
+        done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+        error = next(filter(None, (future.exception() for future in done)), None)
+        if isinstance(error, RayTaskError) and isinstance(error.cause, DataError):
+            raise DataError(str(error.cause))
+        if isinstance(error, RayError) and not isinstance(error, RayTaskError):
+            raise DataError(
+                f"the Ray cluster no longer holds {label}: the process that distributed it has "
+                f"ended, or nodes keep failing. Distribute it again. Ray says: {error}"
+            )
+        if error is not None:
+            raise error
+        if not pending:
+            return [future.result() for future in futures]
+
+
+def _connection() -> tuple[Any, ...] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+class Exchange:
+    """Share i, the rows bounds[i]:bounds[i + 1], lies on nodes[owners[i]]."""
+
+    def __init__(
+        self, nodes: list[Node], bounds: np.ndarray, owners: np.ndarray, label: str, inputs: Any
+    ) -> None:
+        self.nodes, self._bounds, self._owners, self._label = nodes, bounds, owners, label
+        #: What the packing tasks were given, which they need again to rebuild a share.
+        self._inputs = inputs
+        self._pid, self._connection = os.getpid(), _connection()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            raise self._other_process()
+        return Exchange, (self.nodes, self._bounds, self._owners, self._label, self._inputs)
+
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(self._bounds[:-1], int(self._bounds[-1]))
+
+    def pull(self, rows: np.ndarray, columns: Sequence[str] | None, stop: Stop) -> Pulled:
+        """Some stored rows (at least one), whole or packed with only `columns`."""
+        fresh = rows[1:] != rows[:-1]
+        if not fresh.all():  # a long document comes in many pieces, but need travel only once
+            fresh = np.append(True, fresh)
+            (addresses, kinds, table), memory = self.pull(rows[fresh], columns, stop)
+            back = np.cumsum(fresh) - 1
+            return Pulled(Located(addresses[back], kinds[back], table), memory)
+        asked = self._by_node(rows)
+        narrow = rows.astype(np.min_scalar_type(self._bounds[-1]))
+        replies = self._ask({node: narrow[at] for node, at in asked.items()}, columns, stop)
+        addresses, kinds = np.empty(len(rows), np.int64), np.empty(len(rows), np.int32)
+        layouts = Layouts()
+        for at, reply in zip(asked.values(), replies, strict=True):
+            addresses[at], kinds[at] = _place(reply, len(at), layouts)
+        return Pulled(Located(addresses, kinds, layouts.table()), [reply.data for reply in replies])
+
+    def _by_node(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        """For each node that holds some of the rows, their places in `rows`."""
+        count = len(self.nodes)
+        owners = self._owners[self._finder.find(rows)]
+        cuts, places = np.empty(count + 1, np.int64), np.empty(len(rows) + count, np.int64)
+        kernels.group(np.arange(len(rows)), owners, np.zeros(count, np.int64), 0, cuts, places)
+        used = np.flatnonzero(np.diff(cuts)).tolist()
+        return {node: places[cuts[node] + 1 : cuts[node + 1]] for node in used}
+
+    def _ask(
+        self, requests: dict[int, np.ndarray], columns: Sequence[str] | None, stop: Stop
+    ) -> list[Reply]:
+        if os.getpid() != self._pid:
+            raise self._other_process()
+        if _connection() != self._connection:  # a call would start a new, empty cluster
+            raise DataError(
+                f"{self._label} lay in a Ray cluster that this process has left, by "
+                "ray.shutdown(): distribute it again"
+            )
+        calls, held = [], []
+        for node, rows in requests.items():
+            # Put by hand and held, so that Ray can run the call again if its reply is lost.
+            held.append(ray.put(rows) if rows.nbytes > _INLINE_BYTES else rows)
+            holder, manifest = self.nodes[node]
+            calls.append(holder.serve.remote([manifest], held[-1], columns))
+        return results(calls, self._label, stop)
+
+    def _other_process(self) -> DataError:
+        return DataError(
+            f"{self._label} lies in a Ray cluster, which a child process cannot reach: use no "
+            "DataLoader workers (num_workers=0), as the rows are fetched on other processes anyway"
+        )
+
+
+def _place(reply: Reply, count: int, layouts: Layouts) -> tuple[np.ndarray, np.ndarray]:
+    """The addresses of a reply's rows, and the numbers of their layouts."""
+    forms = np.array([(0, layouts.number(layout), layout[STRIDE]) for layout in reply.layouts])
+    kinds = np.zeros(count, np.int32) if reply.kinds is None else reply.kinds.astype(np.int32)
+    addresses = np.empty(count, np.int64)
+    kernels.place(kinds, forms, 1, address(reply.data), addresses)
+    return addresses, kinds
