@@ -1,14 +1,17 @@
 """Where a loader is, and where its next pass starts.
 
 A pass cannot say that it is a peek. It is taken for one if it ends, or another begins, after its
-first batch and before it was asked for a second.
+first batch and before it was asked for a second. A wrapper that prefetches always asks for more, so
+it is *lent* a whole epoch for each of its iterators.
 """
 
+import warnings
 from typing import NamedTuple
 
 from rowdeal.deal.plan import Deal, Place
 
 MOST_PEEKS = 100
+_MOST_REPEATS = 3  # of a pinned epoch: a peek, a sanity check and the pass itself
 
 
 class Chosen(NamedTuple):
@@ -22,6 +25,18 @@ class Left(NamedTuple):
     """A place at which a pass was left. The next pass is a new epoch."""
 
     place: Place
+
+
+class Lent(NamedTuple):
+    """A pass that a wrapper began at `start`. How much of it was used is not known."""
+
+    start: Place
+    #: The wrapper has asked for the last batch.
+    ended: bool = False
+
+    @property
+    def place(self) -> Place:
+        return Place(self.start.epoch + 1) if self.ended else self.start
 
 
 class Cursor:
@@ -39,7 +54,7 @@ class Cursor:
         return self.deal.place(self.step)
 
 
-Mark = Chosen | Left | Cursor
+Mark = Chosen | Left | Lent | Cursor
 
 
 class Position:
@@ -47,21 +62,39 @@ class Position:
         self.mark: Mark = Chosen(Place(0))
         #: Raised whenever the user chooses a place. Older passes no longer move the loader.
         self.choices = 0
-        self._peeks = 0
+        #: Where every wrapper's pass starts, since `set_epoch`.
+        self.pin: Place | None = None
+        #: The latest pass lent since the user chose a place.
+        self.lent: Lent | None = None
+        #: Something counts the steps that wrappers' passes are trained on, and moves the mark.
+        self.counted = False
+        self._peeks = self._repeats = 0
 
     def __getstate__(self) -> dict[str, object]:
         mark = self.mark
         if isinstance(mark, Cursor):
             mark = mark.before if isinstance(mark.before, Chosen) else Left(mark.place)
-        return {**self.__dict__, "mark": mark}
+        return {**self.__dict__, "mark": mark, "counted": False}
 
     def choose(self, place: Place, loaded: bool = False) -> None:
         if place != self.mark.place:
             self._peeks = 0
         self.mark = Chosen(place, loaded)
         self.choices += 1
+        self.pin = self.lent = None
 
     def choose_epoch(self, epoch: int) -> None:
+        self._choose_epoch(epoch)
+        self.pin, self._repeats = self.mark.place, 0
+
+    def follow_epoch(self, epoch: int) -> None:
+        """Take a trainer's word for the epoch, unless a loaded state has finished that one."""
+        mark = self.mark
+        if not (isinstance(mark, Chosen) and mark.loaded and epoch < mark.place.epoch):
+            self._choose_epoch(epoch)
+        self._peeks = 0
+
+    def _choose_epoch(self, epoch: int) -> None:
         if isinstance(self.mark, Cursor):
             self.undo_peek(self.mark)
         mark = self.mark
@@ -73,6 +106,43 @@ class Position:
                 f"{mark.place.epoch}. Loop over range(loader.epoch, ...), or call seek({epoch}, 0) "
                 "to go back on purpose."
             )
+
+    def exactly(self) -> Place:
+        """Where the loader is, or an error if only a wrapper's user can know."""
+        mark = self.mark
+        if isinstance(mark, Lent) and not mark.ended:
+            raise RuntimeError(
+                f"a wrapper that prefetches is in the middle of epoch {mark.start.epoch}, so the "
+                "loader cannot know how many steps were trained. Save loader.state_at(epoch, "
+                "step), or let these count: loader.callback() in Keras's fit, and "
+                "StatefulDataLoader in place of DataLoader."
+            )
+        return mark.place
+
+    def lend(self, shuffled: bool, start: Place | None = None) -> Lent:
+        """Begin a wrapper's pass. It starts at `start` if the wrapper restored that itself."""
+        if start is None and self.pin is not None:
+            start, self._repeats = self.pin, self._repeats + 1
+            if shuffled and self._repeats == _MOST_REPEATS + 1:
+                warnings.warn(
+                    f"set_epoch({start.epoch}) pins that epoch, and {self._repeats} passes have now "
+                    "had its order. Call set_epoch before every pass, or seek(epoch) once.",
+                    stacklevel=2,
+                )
+        self.lent = Lent(start or self.next_pass())
+        if not self.counted:
+            self.mark = self.lent
+        return self.lent
+
+    def end(self, lent: Lent) -> None:
+        if isinstance(self.mark, Lent) and self.mark == lent:
+            self.mark = Lent(lent.start, ended=True)
+
+    def own_pass(self) -> Place:
+        """Where a pass over the loader itself starts."""
+        if self.pin is not None and self.lent is not None:  # a pinned epoch is not used up
+            self.mark, self.lent = Chosen(self.pin), None
+        return self.next_pass()
 
     def next_pass(self) -> Place:
         """Where a new pass starts."""
@@ -86,13 +156,15 @@ class Position:
                 "loader.steps(n)."
             )
         place = self.mark.place
+        if isinstance(self.mark, Chosen) and not self.counted:
+            return place
         if place.position and not isinstance(self.mark, Chosen):
-            return Place(place.epoch + 1)
-        return place
+            place = Place(place.epoch + 1)
+        return place if self.lent is None else max(place, Place(self.lent.start.epoch + 1))
 
     def confirm(self, cursor: Cursor) -> None:
         """This pass is no peek."""
-        cursor.before = None
+        cursor.before = self.pin = None
         self._peeks = 0
 
     def undo_peek(self, cursor: Cursor) -> None:

@@ -17,6 +17,7 @@ from rowdeal.fetch.store import Store
 from rowdeal.threads import Stop, run_all
 
 _SHARE_BYTES = 64 << 20
+_BAR_DELAY = 1  # seconds
 
 Share = tuple[int, int]
 
@@ -56,7 +57,7 @@ def pack_share(
 
 @contextmanager
 def progress(job: Job) -> Iterator[Callable[[int], object]]:
-    """A function to report packed rows to. After a second, a terminal shows them."""
+    """A function to report packed rows to. After a while, a terminal shows them."""
     try:
         if not (job.leader and sys.stderr is not None and sys.stderr.isatty()):
             yield lambda rows: None
@@ -65,7 +66,7 @@ def progress(job: Job) -> Iterator[Callable[[int], object]]:
 
         tqdm.monitor_interval = 0  # its thread would outlive the loader
         lock = threading.Lock()
-        options = {"unit": " rows", "unit_scale": True, "delay": 1, "leave": False}
+        options = {"unit": " rows", "unit_scale": True, "delay": _BAR_DELAY, "leave": False}
         with tqdm(desc="rowdeal: packing", total=len(job.reader), **options) as bar:
 
             def advance(rows: int) -> None:
