@@ -90,8 +90,11 @@ class BucketStore(RemoteStore):
 
     def _get(self, file: File, offset: int, size: int) -> bytes:
         opened = self.client.objects.get(file.path)
+        opened = self._object(file.path) if opened is None else opened
+        if opened.size() != file.size:
+            raise self.changed(file)
         try:
-            return (self._object(file.path) if opened is None else opened).read_at(size, offset)
+            return opened.read_at(size, offset)
         except OSError:
             # A 404 whose text is longer than the range shows as a broken stream, so look again.
             self.client.objects.pop(file.path, None)
