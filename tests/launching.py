@@ -9,6 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
+import rowdeal
+
 
 def skip_without(module):
     """Like `pytest.importorskip`, for what only the workers import."""
@@ -132,11 +134,42 @@ JAX = """
 """
 
 
+# Rank 0 ends a whole epoch before rank 1 starts, which then breaks early, saves and fails.
+LOADERS = """
+    import json, logging, pathlib, sys, time
+    import rowdeal
+
+    context, folder = rowdeal.get_context(), pathlib.Path(sys.argv[1])
+    logging.basicConfig(filename=folder / f"log-{context.rank}", level=logging.INFO, force=True)
+    loader = rowdeal.Loader(context.inputs[0], 50_000)
+    if context.attempt:
+        loader.load_state_dict(json.loads((folder / "state").read_text()))
+        context.set_result(list(loader))
+    elif context.rank == 0:
+        assert sum(map(len, loader)) == 200_000
+        (folder / "done").touch()
+    else:
+        while not (folder / "done").exists():
+            time.sleep(0.01)
+        list(loader.steps(3))
+        (folder / "state").write_text(json.dumps(loader.state_dict()))
+        sys.exit(1)
+"""
+
+
+def check_loaders(folder, backend):
+    """The workers' batches are those that the caller's own array would give."""
+    array, script = np.arange(400_000) * 3, write(folder, "train.py", LOADERS)
+    options = {"inputs": [array], "args": [folder], "backend": backend, "retries": 1}
+    for rank, batches in enumerate(rowdeal.run_script(script, 2, **options)):
+        rows = rowdeal.Loader(array, 50_000, rank=rank, world_size=2).row_indices(0, 3)
+        np.testing.assert_array_equal(batches, [array[rows]])
+        assert "the workers share one copy" in (folder / f"log-{rank}").read_text()
+
+
 def check_training(script, folder, backend):
     """Two workers learn y = 2a - b together, each from its own half of the rows."""
     import pandas as pd
-
-    import rowdeal
 
     points = np.random.default_rng(0).normal(size=(264, 2)).astype(np.float32)
     frame = pd.DataFrame(points[8:], columns=["a", "b"]).eval("y = 2 * a - b").astype(np.float32)

@@ -6,13 +6,15 @@ import sys
 import threading
 from contextlib import redirect_stdout
 
-import launching
 import numpy as np
+import pyarrow as pa
 import pytest
+
+import launching
+import rowdeal
+import rowdeal.ray
 from launching import eventually, is_gone, recorded_pids, write
 from ray_cluster import leftovers, start_cluster
-
-import rowdeal
 
 pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")
@@ -71,6 +73,31 @@ def test_a_script_its_siblings_and_its_inputs_reach_every_node(tmp_path, capsys)
         assert name == "linear" and not os.path.exists(file)  # a copy, since deleted
         assert f"[rank {rank}] hello\n" in out and f"[rank {rank}] no newline\n" in err
         assert (tmp_path / f"log-{rank}").read_text() == "thread exit"
+
+
+def test_loaders_read_the_shared_copy_wait_for_no_rank_and_resume_after_a_restart(tmp_path):
+    launching.check_loaders(tmp_path, "ray")
+
+
+def test_data_in_the_cluster_is_an_input_and_goes_with_its_last_reference():
+    def train():
+        loaders = [rowdeal.Loader(source, 100_000) for source in rowdeal.get_context().inputs]
+        return np.concatenate(list(loaders[0])), next(iter(loaders[1]))["id"]
+
+    source = rowdeal.ray.distribute(np.arange(400_000))
+    dataset = ray.data.from_arrow(pa.table({"id": range(50)}))
+    for index in (0, 1):
+        with pytest.raises(ValueError, match='launch with backend="ray"'):
+            rowdeal.run_script(train, inputs=[(source, dataset)[index]])
+    results = rowdeal.run_script(train, 2, inputs=[source, dataset], backend="ray")
+    for parts, count in zip(zip(*results, strict=True), (400_000, 50), strict=True):
+        np.testing.assert_array_equal(np.sort(np.concatenate(parts)), np.arange(count))
+    del dataset
+    for named in ray.util.list_named_actors(all_namespaces=True):  # Ray Data's own, which it keeps
+        ray.kill(ray.get_actor(**named))
+    assert leftovers(0).keys() >= {"bytes"}
+    del source
+    assert leftovers() == {}
 
 
 def test_a_crash_is_retried_and_the_last_failure_raised(capsys):

@@ -9,13 +9,13 @@ import sys
 import threading
 import time
 
-import launching
 import numpy as np
 import psutil
 import pytest
-from launching import eventually, is_gone, recorded_pids, write
 
+import launching
 import rowdeal
+from launching import eventually, is_gone, recorded_pids, write
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +43,7 @@ def test_a_script_gets_its_arguments_siblings_and_place_and_streams_its_output(t
 
         if __name__ == "__main__":
             context = rowdeal.get_context()
+            assert "ray" not in sys.modules
             print("to", "stdout é")
             os.write(2, b"native \\xff\\nbar 1\\rbar 2")
             if context.rank != 2:
@@ -132,6 +133,10 @@ def test_workers_and_their_spawned_children_map_one_private_copy(tmp_path):
         assert (status.st_nlink, status.st_mode & 0o077) == (0, 0)
         assert status.st_size < 1.1 * array.nbytes
         np.testing.assert_array_equal(returned.to_numpy(), array)
+
+
+def test_loaders_read_the_shared_copy_wait_for_no_rank_and_resume_after_a_restart(tmp_path):
+    launching.check_loaders(tmp_path, "local")
 
 
 def test_the_first_failure_stops_the_rest_and_comes_with_its_traceback(tmp_path):
@@ -241,6 +246,15 @@ def test_more_gpus_than_exist_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     with pytest.raises(ValueError, match="need 1, but this machine shows 0"):
         rowdeal.run_script(lambda: None, gpus_per_worker=1)
+
+
+def test_the_local_back_end_needs_no_ray(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert rowdeal.run_script(
+        lambda: len(rowdeal.get_context().inputs[0]), inputs=[np.ones(3)]
+    ) == [3]
+    with pytest.raises(ModuleNotFoundError, match=r"rowdeal\[ray\]"):
+        rowdeal.run_script(lambda: None, backend="ray")
 
 
 def test_an_input_that_cannot_be_pickled_is_named():

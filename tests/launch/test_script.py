@@ -2,9 +2,9 @@ import io
 
 import numpy as np
 import pytest
-from launching import write
 
 import rowdeal
+from launching import write
 from rowdeal.launch import script as scripts
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from launching import write
 
 import rowdeal
+from launching import write
 
 pytestmark = pytest.mark.slow
 

@@ -19,6 +19,7 @@ from rowdeal.launch.environment import Place
 from rowdeal.launch.failure import SETTLE_SECONDS, WorkerError, first_cause
 from rowdeal.launch.output import Output
 from rowdeal.launch.script import Script, sibling_files
+from rowdeal.ray import distribute
 from rowdeal.ray.connect import connect
 
 RESERVE_SECONDS = 120  # long enough for a lost node to be replaced
@@ -43,7 +44,9 @@ class RayLaunch:
     def load(self, script: Script, folder: Path, file: str | None, inputs: job.Inputs) -> None:
         self._file = file
         self._held["files"] = ray.put(sibling_files(script, folder, file))
-        packed, self._held["references"] = job.pack(script, inputs, actors.ObjectStore())
+        packed, self._held["references"] = job.pack(
+            script, inputs, actors.ObjectStore(), distribute
+        )
         self._held["packed"] = ray.put(packed)
 
     def close(self) -> None:

@@ -27,20 +27,26 @@ from rowdeal.sources.reader import Reader
 Inputs = Mapping[Any, Any] | Sequence[Any]
 
 
-def pack(script: Script, inputs: Inputs, store: Store) -> tuple[bytes, list[Any]]:
+def pack(
+    script: Script, inputs: Inputs, store: Store, distribute: Callable[[Any], Any]
+) -> tuple[bytes, list[Any]]:
     """A pickle of both, with rows put in the store; and the Ray references that it points to.
 
     Ray counts only the references that it pickles itself, so those must travel beside the pickle.
+    `distribute` makes a source of a `ray.data.Dataset`.
     """
     file = io.BytesIO()
     pickler = _Pickler(file, store)
     keys = list(inputs) if isinstance(inputs, Mapping) else range(len(inputs))
     opened: dict[int, Any] = {}  # data given twice is shared once
+    ray_dataset = getattr(sys.modules.get("ray.data"), "Dataset", ())
     with _by_value(script.code):
         with _blamed(f"the function {script.name}, or something that it refers to,"):
             pickler.dump((script, keys))
         for key in keys:
             value = inputs[key]
+            if isinstance(value, ray_dataset) and id(value) not in opened:
+                opened[id(value)] = value, distribute(value)
             with _blamed(f"input {key!r}"):
                 if id(value) not in opened:
                     opened[id(value)] = value, _as_source(value)
@@ -92,12 +98,19 @@ def _as_source(value: Any) -> Any:
         members = value.values() if isinstance(value, dict) else value
         if not all(map(_has_rows, members)) or len(set(map(len, members))) != 1:
             return value
-    elif isinstance(value, str | os.PathLike | list | tuple) or _is_scalar(value) or (isinstance(value, Mapping) and not type(value).__module__.startswith("h5py.")):
+    elif _is_plain(value):
         return value
     try:
         return open(value)
     except TypeError:
         return value
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a setting, though `open` might take it for paths or arrays."""
+    if isinstance(value, Mapping):
+        return not type(value).__module__.startswith("h5py.")
+    return isinstance(value, str | os.PathLike | list | tuple) or _is_scalar(value)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 from rowdeal.host import usable_cores
 from rowdeal.launch import job
@@ -51,9 +51,9 @@ class LocalLaunch:
         self._store = MemoryFile()
 
     def load(self, script: Script, folder: Path, file: str | None, inputs: job.Inputs) -> None:
-        packed, references = job.pack(script, inputs, self._store)
+        packed, references = job.pack(script, inputs, self._store, _refuse)
         if references:
-            raise ValueError('an input lives in a Ray cluster: launch with backend="ray"')
+            _refuse(references)
         self._entry = self._store.put(pickle.PickleBuffer(packed))
         self._folder = str(folder)
         self._file = file and str(folder / file)
@@ -73,6 +73,10 @@ class LocalLaunch:
                     place, self._folder, self._file, self._store.descriptor, self._entry
                 )
             return workers.results()
+
+
+def _refuse(data: object) -> NoReturn:
+    raise ValueError('an input lives in a Ray cluster: launch with backend="ray"')
 
 
 def _visible_gpus() -> list[str]:
