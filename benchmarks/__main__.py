@@ -51,8 +51,9 @@ def environment(run: Path, scale: float, cap: bool) -> dict[str, str]:
         **QUIET,
         "HOME": str(run),
         "PYTHONPATH": os.pathsep.join(path),
-        # Baselines make tensors over Arrow's read-only memory, and never write to them.
-        "PYTHONWARNINGS": "ignore:The given NumPy array is not writable",
+        # Baselines make tensors over Arrow's read-only memory, and never write to them. Lance's
+        # sampler warns of an argument that its own data set passes.
+        "PYTHONWARNINGS": "ignore:The given NumPy array is not writable,ignore:with_row_id",
         "ROWDEAL_BENCH_CAP": "1" if cap else "",
         "ROWDEAL_BENCH_RUN": str(run),
         "ROWDEAL_BENCH_SCALE": str(scale),

@@ -101,6 +101,8 @@ def scaled(size: float, least: int = 1) -> int:
 
 def rows_in(batch: Any) -> int:
     """The length of a batch's first array."""
+    if type(batch) is list and hasattr(batch[0], "shape"):  # a DataLoader's tuple, not strings
+        batch = batch[0]
     while isinstance(batch, (dict, tuple)):
         if hasattr(batch, "offsets"):
             return len(batch.offsets) - 1

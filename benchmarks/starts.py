@@ -90,7 +90,9 @@ def two_epochs(path: str, batch_size: int, columns: Any) -> float:
     with rowdeal.Loader(path, batch_size, columns=columns) as loader:
         rate(loader)
         rate(loader)
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        time.sleep(0.2)  # a short run could fall between two samples of its memory
+    return seconds
 
 
 def start_up(path: str | None) -> float:
