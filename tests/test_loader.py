@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import termios
 import threading
 import time
 
@@ -202,6 +203,8 @@ def test_long_preparation_shows_a_bar_on_local_rank_0_of_a_terminal(
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr("rowdeal.fetch.build._BAR_DELAY", 0)
     screen, end = pty.openpty() if terminal else os.pipe()
+    if terminal:
+        termios.tcsetwinsize(end, (24, 80))
     with open(end, "w") as stderr, open(screen, "rb", buffering=0) as output:
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stderr", stderr)

@@ -42,12 +42,13 @@ class Lent(NamedTuple):
 class Cursor:
     """The place of a running pass, kept as a step because it moves with every batch."""
 
-    __slots__ = ("before", "deal", "step")
+    __slots__ = ("before", "deal", "ended", "step")
 
     def __init__(self, deal: Deal, step: int, before: "Mark | None") -> None:
         self.deal, self.step = deal, step
         #: Where the loader was, for as long as this pass may be a peek.
         self.before = before
+        self.ended = False
 
     @property
     def place(self) -> Place:
@@ -71,13 +72,19 @@ class Position:
         self._peeks = self._repeats = 0
 
     def __getstate__(self) -> dict[str, object]:
-        mark = self.mark
-        if isinstance(mark, Cursor):
-            mark = mark.before if isinstance(mark.before, Chosen) else Left(mark.place)
+        mark = self._settled()
+        mark = Left(mark.place) if isinstance(mark, Cursor) else mark
         return {**self.__dict__, "mark": mark, "counted": False}
 
+    def _settled(self) -> Mark:
+        """Where the loader is if every pass that may be a peek is one."""
+        mark = self.mark
+        while isinstance(mark, Cursor) and mark.before is not None:
+            mark = mark.before
+        return mark
+
     def choose(self, place: Place, loaded: bool = False) -> None:
-        if place != self.mark.place:
+        if place != self._settled().place:
             self._peeks = 0
         self.mark = Chosen(place, loaded)
         self.choices += 1
@@ -95,9 +102,7 @@ class Position:
         self._peeks = 0
 
     def _choose_epoch(self, epoch: int) -> None:
-        if isinstance(self.mark, Cursor):
-            self.undo_peek(self.mark)
-        mark = self.mark
+        mark = self.mark = self._settled()
         if not (isinstance(mark, Chosen) and mark.loaded) or epoch > mark.place.epoch:
             self.choose(Place(epoch))
         elif epoch < mark.place.epoch:
@@ -146,8 +151,6 @@ class Position:
 
     def next_pass(self) -> Place:
         """Where a new pass starts."""
-        if isinstance(self.mark, Cursor):
-            self.undo_peek(self.mark)
         if self._peeks >= MOST_PEEKS - 1:
             self._peeks = 0
             raise RuntimeError(
@@ -155,10 +158,11 @@ class Position:
                 "each time: next(iter(loader)) is a peek. Keep the iterator, or use "
                 "loader.steps(n)."
             )
-        place = self.mark.place
-        if isinstance(self.mark, Chosen) and not self.counted:
+        mark = self._settled()
+        place = mark.place
+        if isinstance(mark, Chosen) and not self.counted:
             return place
-        if place.position and not isinstance(self.mark, Chosen):
+        if place.position and not isinstance(mark, Chosen):
             place = Place(place.epoch + 1)
         return place if self.lent is None else max(place, Place(self.lent.start.epoch + 1))
 
@@ -168,6 +172,8 @@ class Position:
         self._peeks = 0
 
     def undo_peek(self, cursor: Cursor) -> None:
-        if cursor.before is not None and self.mark is cursor:
-            self.mark = cursor.before
-            self._peeks += 1
+        """This pass has ended. If it was a peek, go back to the pass or place before it."""
+        cursor.ended = True
+        self._peeks += cursor.before is not None
+        while isinstance(mark := self.mark, Cursor) and mark.ended and mark.before is not None:
+            self.mark = mark.before
