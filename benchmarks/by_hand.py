@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowdeal import Ragged
+
 #: Row numbers to a batch.
 Take = Callable[[Any], Any]
 
@@ -28,9 +30,9 @@ def vectors(column: pa.ChunkedArray) -> np.ndarray:
     return values.reshape(len(column), -1)
 
 
-def ragged(lists: pa.ListArray) -> tuple[np.ndarray, np.ndarray]:
+def ragged(lists: pa.ListArray) -> Ragged:
     """The values and int64 offsets of lists that `take` has just made."""
-    return lists.values.to_numpy(), lists.offsets.to_numpy().astype(np.int64)
+    return Ragged(lists.values.to_numpy(), lists.offsets.to_numpy().astype(np.int64))
 
 
 def shuffled(take: Take, rows: int, batch_size: int) -> Iterator[Any]:

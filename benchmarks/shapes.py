@@ -29,6 +29,7 @@ from benchmarks.harness import (
     sustained,
     timed,
 )
+from benchmarks.results import figure
 from benchmarks.shape_data import SHAPES, Shape, taking
 
 SECONDS = max(0.06 * SCALE, 0.01)  # of one turn, unless an epoch takes longer
@@ -47,15 +48,17 @@ def _repeated(epoch: Epoch) -> float:
     return rows / (time.perf_counter() - start)
 
 
-def _beside(what: str, loader: Any, epoch: Epoch, against: str) -> Result:
-    ours, theirs = side_by_side(lambda: sustained(loader, SECONDS), lambda: _repeated(epoch))
+def _beside(what: str, loader: Any, epoch: Epoch, against: str, warm: int = 1) -> Result:
+    ours, theirs = side_by_side(
+        lambda: sustained(loader, SECONDS), lambda: _repeated(epoch), warm=warm
+    )
     return Result(what, ours, theirs, against, at_least=1)
 
 
 def _map(convert: Callable[[np.ndarray], Any], take: by_hand.Take) -> by_hand.Take:
     def converted(rows: np.ndarray) -> Any:
         batch = take(rows)
-        return tuple(map(convert, batch)) if isinstance(batch, tuple) else convert(batch)
+        return rowdeal.Ragged(*map(convert, batch)) if isinstance(batch, tuple) else convert(batch)
 
     return converted
 
@@ -128,7 +131,7 @@ def out_of_memory(fetcher: str, shape: Shape) -> Result:
     """Later epochs that never hold all the rows."""
     data, parts = shape.data, 8
     if fetcher == "spill":
-        options = {"memory": max(pq.read_table(data.path()).nbytes // 2, 1 << 20)}
+        options = {"memory": max(pq.read_table(data.path()).nbytes // 3, 2 << 20)}
         epoch, against = shape_fetchers.through_buckets, "two passes through Arrow files"
     else:
         options = {"shuffle": rowdeal.Window(data.rows // parts)}
@@ -155,34 +158,46 @@ def _by(fetcher: str, loader: rowdeal.Loader, result: Result) -> Result:
     return result
 
 
-def first_epoch(first: str, shape: Shape) -> Result:
-    """Only the first epoch depends on the source, so this one includes the start."""
-    name, data = first.removeprefix("source_"), shape.data
+def from_source(first: str, shape: Shape) -> Result:
+    """Later epochs, as the target sets start-up aside. The note has the first, from the opening."""
+    name, data, size = first.removeprefix("source_"), shape.data, shape.batch_size
     kind = shape_sources.KINDS[name]
     source = data.path() if name == "parquet" else shape_sources.source(name, data)
+    latest: dict[str, Any] = {}
 
-    def ours() -> float:
-        clear_cache()
-        start, columns = time.perf_counter(), None if kind.is_array else data.columns
-        with rowdeal.Loader(source, shape.batch_size, columns=columns) as loader:
-            rate(loader)
-            return time.perf_counter() - start
+    def ours() -> None:
+        latest["loader"] = rowdeal.Loader(
+            source, size, columns=None if kind.is_array else data.columns
+        )
+        rate(latest["loader"])
 
     def theirs() -> None:
         held = kind.read(source) if kind.is_array else data.hold(kind.read(source))
-        rate(by_hand.shuffled(taking(held), len(held), shape.batch_size))
+        latest["take"] = taking(held)
+        latest["epoch"] = functools.partial(by_hand.shuffled, latest["take"], len(held), size)
+        rate(latest["epoch"]())
+
+    def cold() -> float:
+        if latest:
+            latest.pop("loader").close()
+            latest.clear()
+        clear_cache()
+        return timed(ours)
 
     slow = data in (shape_data.HUGE_GROUP, shape_data.TINY_FILES)
-    turns = {"rounds": 1, "warm": 0} if slow else {}
-    seconds = side_by_side(ours, lambda: timed(theirs), **turns)
-    what = f"opening and first epoch from {name}, {shape.what}"
-    return Result(what, *(data.rows / s for s in seconds), "read whole, then `take`", at_least=1)
+    starting = side_by_side(cold, lambda: timed(theirs), rounds=1 if slow else 3, warm=0)
+    with latest["loader"] as loader:
+        by_hand.check(next(iter(loader)), latest["take"](loader.row_indices(loader.epoch, 0)))
+        what = f"{name} source, {shape.what}"
+        result = _beside(what, loader, latest["epoch"], "NumPy `take`, once read whole", warm=0)
+    result.note = "first epoch {} against {}".format(*(figure(s, "s") for s in starting))
+    return result
 
 
 _SEVERAL = ["hashes", "5000_columns", "batch_32"]
 _BOTH = [*_SEVERAL, "1000_rows", "one_column", "heavy_tail", "1mb_rows", "batch_1", "batch_million"]
 add(resident, "numpy", [*_BOTH, "long_strings", "one_thread"])
-add(resident, "torch", [*_BOTH, "tiny_files", "huge_group"])
+add(resident, "torch", _BOTH)
 add(resident, "arrow", [*_SEVERAL, "long_strings", "heavy_tail"])
 add(resident, "pandas", [*_SEVERAL, "long_strings"])
 add(map_style, "map_style", ["hashes", "5000_columns", "batch_32"])
@@ -190,10 +205,10 @@ for _fetcher in ("spill", "stream"):
     add(out_of_memory, _fetcher, ["hashes", "long_strings", "heavy_tail", "1mb_rows"])
 for _kind in ("lance", "npy"):
     add(points, f"points_{_kind}", ["16kb_rows", "1mb_rows"])
-add(first_epoch, "source_parquet", ["5000_columns", "long_strings", "tiny_files", "huge_group"])
+add(from_source, "source_parquet", ["5000_columns", "tiny_files", "huge_group"])
 for _kind in shape_sources.KINDS:
     _text = _kind in ("csv", "jsonl")
-    add(first_epoch, f"source_{_kind}", ["few_hashes" if _text else "hashes", "short_column"])
+    add(from_source, f"source_{_kind}", ["few_hashes" if _text else "hashes", "short_column"])
 
 
 @case

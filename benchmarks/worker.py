@@ -19,6 +19,15 @@ from benchmarks.results import describe_machine
 CASE_SECONDS = 900  # a case that takes longer is taken to hang
 
 
+def outcome(error: Exception) -> dict[str, str]:
+    """A library that is not installed skips a case; a missing module of ours fails it."""
+    missing = isinstance(error, ModuleNotFoundError) and "." not in (error.name or ".")
+    if missing or isinstance(error, harness.Skip):
+        return {"skipped": str(error)}
+    traceback.print_exception(error)
+    return {"failed": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
+
+
 def run(function: Callable[[], Any]) -> dict[str, Any]:
     record: dict[str, Any] = {"results": []}
     start = time.monotonic()
@@ -28,11 +37,8 @@ def run(function: Callable[[], Any]) -> dict[str, Any]:
         for result in [found] if isinstance(found, harness.Result) else found:
             figures = {"ours": float(result.ours), "baseline": float(result.baseline)}
             record["results"].append(dataclasses.asdict(result) | figures)
-    except (harness.Skip, ModuleNotFoundError) as error:
-        record["skipped"] = str(error)
     except Exception as error:
-        traceback.print_exc()
-        record["failed"] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        record |= outcome(error)
     return record | {"seconds": round(time.monotonic() - start, 1)}
 
 
@@ -46,8 +52,8 @@ def main(group: str, patterns: list[str], done: list[str], pipe: int) -> None:
     send("", None)
     try:
         module = importlib.import_module(f"benchmarks.{group}")
-    except ModuleNotFoundError as error:
-        return send("", {"results": [], "skipped": str(error)})
+    except Exception as error:
+        return send("", {"results": [], **outcome(error)})
     cases = harness.CASES[module.__name__]
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(cases, pattern)]:
         return send("", {"results": [], "failed": f"no {unknown[0]} among {', '.join(cases)}"})
