@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 
@@ -13,12 +14,14 @@ def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = True) ->
     """
     import numba
 
+    from rowdeal.jit_cache import KernelCache
+
     if function is None:
         return lambda function: kernel(function, nogil=nogil)
-    try:
-        return numba.njit(function, nogil=nogil, error_model="numpy", cache=True)
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return numba.njit(function, nogil=nogil, error_model="numpy")
+    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    with suppress(RuntimeError):  # neither the install nor the user's cache folder is writable
+        compiled._cache = KernelCache(function)
+    return compiled
 
 
 class _Lazy:
