@@ -17,7 +17,9 @@ from rowdeal.agreement import Agreement
 from rowdeal.columns import Layout
 from rowdeal.columns.output import Target
 from rowdeal.deal import budget, state
-from rowdeal.deal.batches import Converter, Maker, Transform
+from rowdeal.deal.ahead import Ahead, Send
+from rowdeal.deal.batches import Maker, Transform
+from rowdeal.deal.convert import Converter
 from rowdeal.deal.plan import Deal, Place, Plan
 from rowdeal.deal.position import Cursor, Position
 from rowdeal.deal.prefetch import Prefetcher
@@ -31,6 +33,11 @@ from rowdeal.sources.source import view_of
 from rowdeal.sources.view import View
 
 log = logging.getLogger("rowdeal")
+
+
+def options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a subclass's arguments, the options that every loader takes."""
+    return {name: arguments[name] for name in Loader.__init__.__kwdefaults__ or ()}
 
 
 class Loader:
@@ -109,6 +116,10 @@ class Loader:
         """It must not refer to the loader."""
         return None
 
+    def _sender(self) -> Send | None:
+        """How batches get to a device, if they must. It must not refer to the loader either."""
+        return None
+
     def _ranks(self) -> Ranks:
         return find_ranks(self._rank, self._world_size)
 
@@ -128,7 +139,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         prefetcher, position = self._start(), self._position
-        deal, step = prefetcher.find(position.next_pass())
+        deal, step = prefetcher.find(position.own_pass())
         take, choices, turns = prefetcher.take, position.choices, deal.steps.step
         cursor = Cursor(deal, step, position.mark)
         try:
@@ -157,7 +168,7 @@ class Loader:
                     or not cursor
                     or cursor.step not in cursor.deal.steps
                 ):
-                    cursor = Cursor(*prefetcher.find(position.mark.place), None)
+                    cursor = Cursor(*prefetcher.find(position.exactly()), None)
                     position.confirm(cursor)
                 batch = [prefetcher.take(cursor.deal, cursor.step)]
                 cursor.step += cursor.deal.steps.step
@@ -170,6 +181,11 @@ class Loader:
 
     def row_indices(self, epoch: int, step: int) -> np.ndarray:
         """The rows that this rank gets at that step, without reading them."""
+        if self._view.packer is not None:
+            raise ValueError(
+                "row_indices has no meaning on packed rows, which are cut anew in each epoch: a "
+                "loader on the documents, with the same seed, gives the order of those"
+            )
         deal = self._deal_with(epoch, step)
         if step == deal.schedule.stop:
             raise IndexError(f"there is no step {step}: epoch {epoch} has {step} steps")
@@ -226,7 +242,12 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is: small, JSON-safe, and the same on every rank."""
-        return state.write(self._plan(), self._position.mark.place, self._fingerprinted())
+        return state.write(self._plan(), self._position.exactly(), self._fingerprinted())
+
+    def state_at(self, epoch: int, step: int = 0) -> dict[str, Any]:
+        """The state in which that step comes next, for loops under a wrapper that prefetches."""
+        place = self._deal_with(epoch, step).place(step)
+        return state.write(self._plan(), place, self._fingerprinted())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue at the saved row, on any world size and batch size."""
@@ -262,12 +283,14 @@ class Loader:
             )
         deal = replace(plan, turn=0).deal(self._position.mark.place)
         shares = budget.divide(plan, self._bound, self._memory, self._threads, self._meter)
-        access = Access(deal.order.reach, plan.lanes // math.gcd(plan.lanes, ranks.world_size))
+        access = Access(deal.reach, plan.lanes // math.gcd(plan.lanes, ranks.world_size))
         with self._meter.preparing():
             fetcher, why = choose(shares.job, access)
-        self.close()  # not sooner: the new fetcher may take over the store of the old
-        maker = Maker(shares.job, self._bound, self._transform, self._converter(), shares.batches)
-        self._prefetcher = Prefetcher(plan, fetcher, maker, shares)
+        Loader.close(self)  # not sooner: the new fetcher may take over the store of the old
+        making = self._bound, self._transform, self._converter(), shares.batches, shares.packing
+        maker = Maker(shares.job, *making)
+        parts, send = (plan, fetcher, maker, shares), self._sender()
+        self._prefetcher = Prefetcher(*parts) if send is None else Ahead(send, *parts)
         self._release = weakref.finalize(self, self._prefetcher.close)
         self._facts = {"fetcher": fetcher.name, "reason": why, "threads": fetcher.threads}
         size = deal.order.size
@@ -282,7 +305,7 @@ class Loader:
 
     def __repr__(self) -> str:
         stats, kind = self.stats(), type(self)
-        module = "rowdeal" if kind is Loader else kind.__module__
+        module = kind.__module__.removesuffix(".loader")
         text = (
             f"<{module}.{kind.__name__} of {len(self._view):,} rows in batches of "
             f"{self._batch_size:,}, shuffle={self._shuffle}, at epoch {self.epoch}, step {self.step}"

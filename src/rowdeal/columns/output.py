@@ -84,6 +84,8 @@ class Output(ABC):
     signature: Signature
     #: It tells real rows from padding.
     marks_padding = False
+    #: It draws on the chunk's seed.
+    random = False
 
     @cached_property
     def field_count(self) -> int:

@@ -8,14 +8,14 @@ import numpy as np
 
 from rowdeal.columns import Layout, Ragged
 from rowdeal.columns.output import Chunk
+from rowdeal.deal.convert import Converter
+from rowdeal.deal.packing import PackingStage
 from rowdeal.deal.plan import Deal
 from rowdeal.fetch.fetcher import Job, Rows
 from rowdeal.fetch.memory import Recycler
 from rowdeal.order.orders import derive_key
 
 Transform = Callable[[Any, np.random.Generator], Any]
-#: converter(dtype): the function that turns NumPy arrays of that type into the framework's.
-Converter = Callable[[np.dtype], Callable[[np.ndarray], Any]]
 
 
 class Made(NamedTuple):
@@ -37,8 +37,9 @@ class Maker:
         transform: Transform | None,
         converter: Converter | None,
         memory: int,
+        packing: PackingStage | None = None,
     ) -> None:
-        self._job, self._layout = job, layout
+        self._job, self._layout, self._packing = job, layout, packing
         self._transform, self._converter = transform, converter
         self._recycler = Recycler(memory)
         #: Python objects made for each step.
@@ -46,7 +47,7 @@ class Maker:
 
     def make(self, deal: Deal, steps: range, source: Rows, at: int) -> Made:
         """`at` rows of `source` come before those of these steps."""
-        job, layout, plan = self._job, self._layout, deal.plan
+        job, layout, packing, plan = self._job, self._layout, self._packing, deal.plan
         start, nbytes = time.thread_time(), 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -56,17 +57,22 @@ class Maker:
             return array
 
         def place(index: int) -> str:
+            if packing and pieces:
+                return packing.place(pieces, index)
             return job.reader.place(int(stored[index]))
 
         with job.meter.timing("gather"):
-            rows, bounds, real = deal.pick(steps)
-            stored = plan.view.locate(rows)
-        fields = source.fetch(stored, at, allocate)
+            rows, bounds, real, pieces = deal.pick(steps)
+            stored = rows if pieces else plan.view.locate(rows)
+        if packing and pieces:
+            fields = packing.fetch(source, pieces, at, allocate, job.meter)
+        else:
+            fields = source.fetch(stored, at, allocate)
         chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)
         with job.meter.timing("decode"):
             values = layout.deliver(fields, chunk)
             if self._converter is not None and self._transform is None:
-                values = [_convert_all(self._converter, leaves) for leaves in values]
+                values = list(map(self._converter.convert, values))
             counts = map(int.__sub__, bounds[1:], bounds)
             batches = list(zip(counts, layout.assemble(values), strict=True))
         error = None
@@ -92,20 +98,16 @@ class Maker:
         return None
 
 
-def _convert_all(converter: Converter, leaves: list[Any]) -> list[Any]:
-    if not isinstance(leaves[0], Ragged):
-        return list(map(converter(leaves[0].dtype), leaves))
-    values, offsets = (_convert_all(converter, list(part)) for part in zip(*leaves, strict=True))
-    return list(map(Ragged, values, offsets))
-
-
 def finish(value: Any, rows: int | None, converter: Converter | None, path: str = "") -> Any:
     """What a transform returned, with its row count checked and its arrays converted."""
     if isinstance(value, Mapping):
         return {key: finish(v, rows, converter, f"{path}[{key!r}]") for key, v in value.items()}
     if isinstance(value, Ragged):
         _check_rows(len(value.offsets) - 1, rows, path)
-        return Ragged(*(finish(part, None, converter) for part in value))
+        if converter is None:
+            return Ragged(*(finish(part, None, None) for part in value))
+        held = (converter.hold(np.require(part, requirements="CW"), path) for part in value)
+        return converter.convert([Ragged(*held)])[0]
     if isinstance(value, tuple):
         parts = [finish(v, rows, converter, f"{path}[{i}]") for i, v in enumerate(value)]
         return value._make(parts) if hasattr(value, "_make") else tuple(parts)
@@ -116,7 +118,7 @@ def finish(value: Any, rows: int | None, converter: Converter | None, path: str 
     if not isinstance(value, np.ndarray):
         return value
     value = np.require(value, requirements="CW")
-    return value if converter is None else converter(value.dtype)(value)
+    return value if converter is None else converter.arrays([converter.hold(value, path)])[0]
 
 
 def _check_rows(found: int, rows: int | None, path: str) -> None:

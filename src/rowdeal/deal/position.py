@@ -8,7 +8,7 @@ it is *lent* a whole epoch for each of its iterators.
 import warnings
 from typing import NamedTuple
 
-from rowdeal.deal.plan import Deal, Place
+from rowdeal.deal.plan import Deal, Place, Plan
 
 MOST_PEEKS = 100
 _MOST_REPEATS = 3  # of a pinned epoch: a peek, a sanity check and the pass itself
@@ -88,7 +88,7 @@ class Position:
             self._peeks = 0
         self.mark = Chosen(place, loaded)
         self.choices += 1
-        self.pin = self.lent = None
+        self.pin, self.lent, self.counted = None, None, False
 
     def choose_epoch(self, epoch: int) -> None:
         self._choose_epoch(epoch)
@@ -103,7 +103,9 @@ class Position:
 
     def _choose_epoch(self, epoch: int) -> None:
         mark = self.mark = self._settled()
-        if not (isinstance(mark, Chosen) and mark.loaded) or epoch > mark.place.epoch:
+        if isinstance(mark, Lent) and mark.place.position and mark.place.epoch == epoch:
+            self.choose(mark.start, loaded=True)  # the wrapper may only have peeked
+        elif not (isinstance(mark, Chosen) and mark.loaded) or epoch > mark.place.epoch:
             self.choose(Place(epoch))
         elif epoch < mark.place.epoch:
             raise ValueError(
@@ -124,17 +126,18 @@ class Position:
             )
         return mark.place
 
-    def lend(self, shuffled: bool, start: Place | None = None) -> Lent:
+    def lend(self, plan: Plan, start: Place | None = None) -> Lent:
         """Begin a wrapper's pass. It starts at `start` if the wrapper restored that itself."""
         if start is None and self.pin is not None:
             start, self._repeats = self.pin, self._repeats + 1
-            if shuffled and self._repeats == _MOST_REPEATS + 1:
+            if plan.shuffle and self._repeats == _MOST_REPEATS + 1:
                 warnings.warn(
                     f"set_epoch({start.epoch}) pins that epoch, and {self._repeats} passes have now "
                     "had its order. Call set_epoch before every pass, or seek(epoch) once.",
                     stacklevel=2,
                 )
-        self.lent = Lent(start or self.next_pass())
+        deal = plan.deal(start or self.next_pass())
+        self.lent = Lent(deal.place(deal.schedule.first))
         if not self.counted:
             self.mark = self.lent
         return self.lent
@@ -142,6 +145,10 @@ class Position:
     def end(self, lent: Lent) -> None:
         if isinstance(self.mark, Lent) and self.mark == lent:
             self.mark = Lent(lent.start, ended=True)
+
+    def adopt(self, other: "Position") -> None:
+        """Take over what a copy in another process has lent."""
+        self.mark, self.lent, self._repeats = other.mark, other.lent, other._repeats
 
     def own_pass(self) -> Place:
         """Where a pass over the loader itself starts."""
@@ -160,8 +167,6 @@ class Position:
             )
         mark = self._settled()
         place = mark.place
-        if isinstance(mark, Chosen) and not self.counted:
-            return place
         if place.position and not isinstance(mark, Chosen):
             place = Place(place.epoch + 1)
         return place if self.lent is None else max(place, Place(self.lent.start.epoch + 1))

@@ -85,6 +85,11 @@ class Prefetcher:
             self._meter.rows += rows
             return batch
 
+    def take_some(self, deal: Deal, steps: range) -> list[Any]:
+        """The batch of the first of these steps, and of those after it that are at hand."""
+        first = self.take(deal, steps[0])
+        return [first, *(self.take(deal, step) for step in steps[1 : len(self._ready) + 1])]
+
     def _fill(self, deal: Deal, step: int) -> None:
         start = time.perf_counter()
         try:

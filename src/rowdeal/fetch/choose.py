@@ -114,6 +114,7 @@ def _build(job: Job, access: Access, likely_fits: bool) -> Store | DiskStore | N
     if reader.in_memory:
         return in_memory()
     small = len(reader) * job.row_bytes <= SMALL_BYTES and not reader.remote
+    small &= not (access.unplanned and job.processes > 1)  # or each would hold a copy
     private = likely_fits and (small or reader.identity() is None)
     if private and (store := in_memory()):
         return store

@@ -32,6 +32,8 @@ Encoded = tuple[memoryview | None, str]
 
 
 class Images(Output):
+    random = True
+
     def __init__(self, spec: "Image", view: View) -> None:
         self._spec = spec
         parts = _parts(view, spec.name)
