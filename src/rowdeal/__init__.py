@@ -18,6 +18,7 @@ from rowdeal.launch import WorkerError, get_context, run_script
 from rowdeal.loader import Loader
 from rowdeal.order import Window
 from rowdeal.sources import Source, open
+from rowdeal.sources.source import mix
 
 __all__ = [
     "DataError",
@@ -31,6 +32,7 @@ __all__ = [
     "get_context",
     "image",
     "mask",
+    "mix",
     "not_null",
     "not_padding",
     "open",

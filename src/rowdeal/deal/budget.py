@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rowdeal import host
 from rowdeal.columns import Layout
+from rowdeal.deal.packing import PackingStage
 from rowdeal.deal.plan import Plan
 from rowdeal.fetch.fetcher import Job
 from rowdeal.meter import Meter
@@ -22,6 +23,8 @@ class Budget(NamedTuple):
     batches: int
     #: A guess at the bytes that one step takes while it is made.
     step_bytes: float
+    #: What lies between the job's fields and the layout's, if the rows are packed.
+    packing: PackingStage | None = None
 
 
 def divide(
@@ -32,13 +35,18 @@ def divide(
     share = total // processes - view.nbytes
     threads = threads or max(host.usable_cores() // processes, 1)
     leader = plan.ranks.local_rank == 0 and plan.turn == 0
-    job = Job(view.reader, layout.recipe, view.whole, share, threads, processes, leader, meter)
+    reader, recipe, packing = view.reader, layout.recipe, None
+    if view.packer is not None:
+        packing = PackingStage(view.packer, recipe)
+        reader, recipe = view.packer.documents.reader, packing.recipe
+    job = Job(reader, recipe, view.whole, share, threads, processes, leader, meter)
+    fetched = 2 * view.reader.row_bytes(view.schema.names) if packing else job.row_bytes
     delivered = sum(
         output.signature.dtype.itemsize * math.prod(size or 1 for size in output.signature.shape)
         for output in layout.outputs
     )
     rows = plan.batch_size if plan.last == "pad" else min(plan.batch_size, len(view))
-    step_bytes = rows * (max(job.row_bytes, delivered) + _INDEX_BYTES)
+    step_bytes = rows * (max(fetched, delivered) + _INDEX_BYTES)
     if 2 * step_bytes > share:
         needed = math.ceil(2 * step_bytes + view.nbytes) * processes
         raise ValueError(
@@ -49,4 +57,4 @@ def divide(
     useful = (2 * job.readers + 2) * max(CHUNK_BYTES, step_bytes) * 1.25
     batches = int(min(max(share * _BATCH_SHARE, 3 * step_bytes), share / 2, useful))
     job.memory = share - batches
-    return Budget(job, batches, step_bytes)
+    return Budget(job, batches, step_bytes, packing)

@@ -1,11 +1,14 @@
 """Which rows one rank gets at each step of an epoch. Nothing here reads them."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from rowdeal.fetch import fetcher
 from rowdeal.order import Shuffle, Window
+from rowdeal.order.packing import Pieces
 from rowdeal.order.schedule import Schedule, count_steps
 from rowdeal.ranks import Ranks
 from rowdeal.sources.view import View
@@ -71,6 +74,8 @@ class Picked(NamedTuple):
     bounds: list[int]
     #: The rows from this one on are padding.
     real: int
+    #: If the rows are packed, what they are made of.
+    pieces: Pieces | None = None
 
 
 class Deal:
@@ -85,6 +90,16 @@ class Deal:
         )
         self.steps = range(schedule.first + plan.turn, schedule.stop, plan.turns)
         self.rows_per_step: float = min(plan.batch_size, self.order.size)
+        #: For a local order, how many consecutive stored rows of a lane are needed together.
+        self.reach = self.order.reach
+        view = plan.view
+        if view.packer is not None:
+            self.rows_per_step *= view.packer.touched
+            view = view.packer.documents
+        if self.reach is not None and (view is not plan.view or view.spread > 1):
+            # A stream holds the rows that a part leaves out too.
+            self.reach = math.ceil(max(self.reach, self.rows_per_step) * view.spread)
+            self.rows_per_step *= view.spread
 
     def place(self, step: int) -> Place:
         """Where the run is when this step comes next."""
@@ -107,12 +122,18 @@ class Deal:
         starts, stops = self.schedule.items(steps)
         bounds = [0, *np.cumsum(stops - starts).tolist()]
         padding = max(int(stops[-1]) - self.schedule.real, 0)
-        rows = self.order.rows(self.schedule.positions(starts, stops))
-        return Picked(rows, bounds, bounds[-1] - padding)
+        positions, view = self.schedule.positions(starts, stops), self.plan.view
+        pieces = None if view.packer is None else view.pieces(self.order, positions)
+        return Picked(self.order.rows(positions), bounds, bounds[-1] - padding, pieces)
 
     def stored(self, steps: range) -> np.ndarray:
-        return self.plan.view.locate(self.pick(steps).rows)
+        positions, view = self.schedule.positions(*self.schedule.items(steps)), self.plan.view
+        if view.packer is None:
+            return view.locate(self.order.rows(positions))
+        return view.packer.documents.locate(view.pieces(self.order, positions).documents)
 
     def count(self, steps: range) -> int:
+        if self.plan.view.packer is not None:
+            return sum(map(len, fetcher.pieces(self, steps, 1 << 17)))
         starts, stops = self.schedule.items(steps)
         return int((stops - starts).sum())

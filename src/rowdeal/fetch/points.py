@@ -8,6 +8,7 @@ import pyarrow as pa
 from rowdeal.fetch.fetcher import Direct, Job
 from rowdeal.fetch.fields import Allocate, Encoded, Fetched, Field, Recipe, Runs
 from rowdeal.fetch.store import Cuts
+from rowdeal.order.packing import expand
 
 
 class Points(Direct):
@@ -23,6 +24,8 @@ class Points(Direct):
         job = self.job
         if not job.recipe.fields:
             return []
+        if cuts is not None:  # a long document has many pieces, and is read once
+            rows, back = np.unique(rows, return_inverse=True)
         with job.meter.reading():
             table = job.reader.take(rows, job.recipe.columns)
         with job.meter.timing("decode"):
@@ -37,7 +40,7 @@ class Points(Direct):
             fields = as_fetched(job.recipe, parts, allocate)
             if cuts is None:
                 return fields
-            return [_cut(data, cuts) if isinstance(data, Runs) else data for data in fields]
+            return [_cut(f, back, cuts) if isinstance(f, Runs) else f[back] for f in fields]
 
 
 def _few_batches(table: pa.Table) -> list[pa.RecordBatch]:
@@ -86,7 +89,6 @@ def _join(field: Field, parts: list[Encoded], copy: bool, allocate: Allocate) ->
     return blocks[0] if len(blocks) == 1 else own(blocks)
 
 
-def _cut(runs: Runs, cuts: Cuts) -> Runs:
-    offsets = np.append(0, np.cumsum(cuts.counts))
-    shifts = np.repeat(runs.offsets[:-1] + cuts.skips - offsets[:-1], cuts.counts)
-    return Runs(runs.values[np.arange(offsets[-1]) + shifts], offsets)
+def _cut(runs: Runs, rows: np.ndarray, cuts: Cuts) -> Runs:
+    values = runs.values[expand(runs.offsets[rows] + cuts.skips, cuts.counts)]
+    return Runs(values, np.append(0, np.cumsum(cuts.counts)))

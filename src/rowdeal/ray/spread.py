@@ -1,6 +1,5 @@
 """Spreading a source over a cluster: who holds which share, and packing them all."""
 
-import copy
 import heapq
 import threading
 from typing import Any
@@ -35,9 +34,7 @@ def spread(data: Any) -> Source:
         connect("rowdeal.ray.distribute", "Loaders on one machine need no cluster.")
     if view is None:
         return Source(View(_hold(Blocks(data))))
-    view = copy.copy(view)
-    view.reader = _hold(origin_of(view.reader))
-    return Source(view)
+    return Source(view.moved(lambda r: r if hasattr(r, "make_fetcher") else _hold(origin_of(r))))
 
 
 def _hold(origin: Origin) -> RayReader:

@@ -1,9 +1,13 @@
-"""A set of row numbers, held in at most three bits for each row that they span."""
+"""A set of row numbers, held in at most four bits for each row that they span."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xxhash
+
+from rowdeal import jit
+
+kernels = jit.lazy("rowdeal.order.view_kernels")
 
 Words = tuple[np.ndarray, np.ndarray]
 
@@ -26,13 +30,33 @@ class Selection:
         self._words = words[firsts].astype("<i8")
         self._bits = np.bitwise_or.reduceat(bits, firsts)
         self._before = np.append(0, np.cumsum(np.bitwise_count(self._bits), dtype=np.int64))
+        # The word of every (1 << shift)-th row, which is about one for each word.
+        self._shift = max(len(self) // max(len(firsts), 1), 1).bit_length() - 1
+        sampled = np.arange(0, len(self), 1 << self._shift)
+        self._guide = (np.searchsorted(self._before, sampled, "right") - 1).astype(np.uint32)
+
+    @staticmethod
+    def of(chunks: Iterable[np.ndarray]) -> "Selection":
+        """The set of these ascending rows."""
+
+        def words(rows: np.ndarray) -> Words:
+            firsts = np.flatnonzero(np.diff(rows >> 6, prepend=-1))
+            bits = np.uint64(1) << (rows & 63).astype(np.uint64)
+            return rows[firsts] >> 6, np.bitwise_or.reduceat(bits, firsts)
+
+        return Selection(map(words, chunks))
+
+    def chunks(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """What `between` gives, a little at a time."""
+        for first in range(start, stop, 1 << 18):
+            yield self.between(first, min(first + (1 << 18), stop))
 
     def __len__(self) -> int:
         return int(self._before[-1])
 
     @property
     def nbytes(self) -> int:
-        return self._words.nbytes + self._bits.nbytes + self._before.nbytes
+        return self._words.nbytes + self._bits.nbytes + self._before.nbytes + self._guide.nbytes
 
     def digest(self) -> str:
         """Depends only on which rows are in the set. Saved states hold it: never change it."""
@@ -42,15 +66,10 @@ class Selection:
 
     def locate(self, ranks: np.ndarray) -> np.ndarray:
         """The set's rows at these places, counted from its smallest."""
-        at = np.searchsorted(self._before, ranks, "right") - 1
-        bits, left = self._bits[at], (ranks - self._before[at]).astype(np.uint8)
-        place = np.zeros(len(ranks), np.uint8)
-        for width in (32, 16, 8, 4, 2, 1):
-            below = np.bitwise_count((bits >> place) & np.uint64((1 << width) - 1))
-            above = left >= below
-            left -= below * above
-            place += above * np.uint8(width)
-        return self._words[at] * 64 + place
+        ranks = np.ascontiguousarray(ranks, np.int64)
+        rows = np.empty_like(ranks)
+        kernels.select(ranks, self._guide, self._shift, self._before, self._words, self._bits, rows)
+        return rows
 
     def count_below(self, rows: np.ndarray) -> np.ndarray:
         """How many of the set's rows are smaller than each of `rows`. The set must have one."""

@@ -97,6 +97,50 @@ class Source:
 
         return Source(filter_view(self._view, expression))
 
+    def split(self, *fractions: float, seed: int = 0, by: str | None = None) -> "list[Source]":
+        """Disjoint random parts that cover the source, such as `split(0.9, 0.1)`.
+
+        With `by`, rows that have one value in that column stay in one part, and the sizes are as
+        near as that allows. Each part keeps its rows in source order.
+        """
+        from rowdeal.sources.split import split
+
+        seed = whole_number("seed", seed, -(1 << 63))
+        return [Source(part) for part in split(self._view, fractions, seed, by)]
+
+    def weighted(self, column: str) -> "Source":
+        """The same rows, of which an epoch draws as many, each in proportion to its weight.
+
+        A row comes its expected number of times, rounded up or down afresh in each epoch.
+        """
+        from rowdeal.sources.weighted import Weighted
+
+        return Source(Weighted(self._view, "weighted", column))
+
+    def balanced(self, column: str) -> "Source":
+        """The same rows, weighted so that each value of the column is drawn equally often."""
+        from rowdeal.sources.weighted import Weighted
+
+        return Source(Weighted(self._view, "balanced", column))
+
+    def packed(
+        self, columns: str | Sequence[str], length: int, *, separator: Any = None
+    ) -> "Source":
+        """Lists of tokens, joined in each epoch's order and cut into rows of `length`.
+
+        Several columns are packed in step. `separator` follows each document: a token, or a dict
+        with one for each column. `segment_ids` numbers the documents in a row from 1, and
+        `position_ids` counts from 0 in each of them.
+        """
+        from rowdeal.sources.packed import MOST_LENGTH, Packed
+
+        names = list(columns) if isinstance(columns, list | tuple) else [columns]
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"columns must be a name or a list of names, not {columns!r}")
+        if (length := whole_number("length", length, 1)) > MOST_LENGTH:
+            raise ValueError(f"length must be at most {MOST_LENGTH:,}, not {length:,}")
+        return Source(Packed(self._view, list(dict.fromkeys(map(str, names))), length, separator))
+
     def _names(self, columns: Sequence[str] | None) -> list[str]:
         if columns is None:
             return self.schema.names
@@ -127,6 +171,22 @@ def open(
         refuse_options(data, format=format, version=version, storage_options=storage_options)
         return data
     return Source(View(open_reader(data, format, version, storage_options)))
+
+
+def mix(sources: Sequence[Any], weights: Sequence[float], *, rows: int | None = None) -> Source:
+    """The rows of several sources, dealt in the proportions of `weights`.
+
+    An epoch has `rows` rows, by default as many as the sources have together. Each source runs on
+    from epoch to epoch, and repeats no row until it is used up. The mix has the columns that all
+    of its sources have.
+    """
+    from rowdeal.sources.mix import Mix, shares_of
+
+    if not isinstance(sources, list | tuple):
+        raise TypeError(f"sources must be a list of sources, not {type(sources).__name__}")
+    shares = shares_of(weights, len(sources))
+    rows = None if rows is None else whole_number("rows", rows, 1)
+    return Source(Mix([view_of(source) for source in sources], shares, rows))
 
 
 def view_of(data: Any) -> View:

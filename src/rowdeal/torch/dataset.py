@@ -42,7 +42,7 @@ class Dataset(data.Dataset):
     def __init__(self, source: Any, columns: Any = None, transform: Transform | None = None):
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of (batch, rng), not {transform!r}")
-        self._view, self._columns, self._transform = view_of(source), columns, transform
+        self._view, self._columns, self._transform = view_of(source).indexed(), columns, transform
         self._length = len(self._view)
         if not self._length:
             raise DataError(f"{self._view.reader.name(0)} has no rows")
