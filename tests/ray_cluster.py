@@ -84,6 +84,15 @@ def stored_bytes():
     return get_memory_info_reply(state).store_stats.object_store_bytes_used
 
 
+def held_by_node():
+    """The bytes in each node's object store."""
+    import ray
+    from ray._private.internal_api import node_stats
+
+    nodes = [(n["NodeManagerAddress"], n["NodeManagerPort"]) for n in ray.nodes() if n["Alive"]]
+    return [node_stats(*node).store_stats.object_store_bytes_used for node in nodes]
+
+
 def leftovers(timeout=20):
     """What the cluster still holds, after waiting for it to empty: `{}` if nothing."""
     import ray
@@ -96,7 +105,7 @@ def leftovers(timeout=20):
             "actors": [
                 actor["ActorClassName"]
                 for actor in ray._private.state.actors().values()
-                if actor["State"] != "DEAD"
+                if actor["State"] != "DEAD" and not actor["IsDetached"]  # Ray Data leaves such
             ],
             "placement groups": [
                 key
