@@ -156,13 +156,15 @@ def settle(limit: float = 1.0) -> float:
 
     One side's prefetching must not slow the other.
     """
-    start = time.perf_counter()
-    while (waited := time.perf_counter() - start) < limit:
-        busy = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - busy < 0.001:
+    worked, pause = 0.0, 0.012  # the CPU time of running threads advances in ticks of up to 10 ms
+    while worked < limit:
+        before = time.process_time()
+        time.sleep(pause)
+        used = time.process_time() - before
+        worked += min(used, pause)
+        if used < pause / 4:
             break
-    return waited
+    return worked
 
 
 def shared(name: str, measure: Callable[[], float]) -> float:

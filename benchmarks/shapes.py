@@ -101,8 +101,7 @@ def resident(kind: str, shape: Shape) -> Result:
     del table
     columns = None if kind in ("arrow", "pandas") else shape.data.columns
     with module.Loader(path, size, columns=columns, threads=shape.threads) as loader:
-        if kind != "pandas":  # whose cells may be arrays
-            by_hand.check(next(iter(loader)), take(loader.row_indices(0, 0)))
+        by_hand.check(next(iter(loader)), take(loader.row_indices(0, 0)))
         what = f"{kind} loader, {shape.what}"
         return _beside(what, loader, lambda: by_hand.shuffled(take, rows, size), against)
 
