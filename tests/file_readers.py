@@ -5,7 +5,10 @@ import pickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from reading import assert_deals
+from rowdeal import Source
 from rowdeal.sources.files import open_paths
+from rowdeal.sources.view import View
 
 
 def opened(*paths, **options):
@@ -46,6 +49,7 @@ def check_contract(reader, expected):
     assert all(0 < len(batch) <= 7 for batch in batches)
     assert pa.Table.from_batches(batches).equals(expected.select(backwards[:1])[start:stop])
     assert reader.row_bytes(backwards) > 0
+    assert_deals(Source(View(reader)), expected.to_pylist())
 
 
 def assert_same_values(actual, expected, where):

@@ -4,8 +4,9 @@ import pickle
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
-import rowdeal
+import rowdeal.arrow
 from rowdeal.sources import view_of
 
 
@@ -32,4 +33,17 @@ def assert_reads_as(data, expected, pickles=True):
         taken.validate(full=True)
         assert taken.schema == source.schema
         assert taken.to_pylist() == [rows[row] for row in picks]
+    if rows:
+        assert_deals(source, rows)
     return reader
+
+
+def assert_deals(source, rows):
+    """A loader gives these rows, shuffled, and its state fits the source."""
+    with rowdeal.arrow.Loader(source, len(rows) // 3 + 1) as loader:
+        loader.load_state_dict(loader.state_dict())
+        for step, batch in enumerate(list(loader)):
+            assert batch.to_pylist() == [rows[row] for row in loader.row_indices(0, step)]
+        if not view_of(source).reader.repeatable:
+            with pytest.raises(rowdeal.DataError, match="another order on each of the 2 ranks"):
+                next(iter(rowdeal.arrow.Loader(source, 1, rank=0, world_size=2)))

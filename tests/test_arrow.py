@@ -18,7 +18,7 @@ def epoch(source, batch_size=1000, **options):
 
 @given(st.lists(ANY_TYPE, min_size=1, max_size=3), st.integers(1, 12), st.integers(0, 99))
 def test_every_batch_is_the_tables_rows_at_row_indices(types, batch_size, seed):
-    table = random_table(types, np.random.default_rng(seed))
+    table = random_table(types, np.random.default_rng(seed), nulls=0.2 * (seed % 2))
     rows = table.to_pylist()
     with Loader(table, batch_size, seed=seed) as loader:
         loaded = list(loader)

@@ -7,8 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import rowdeal
+from column_data import ANY_TYPE, random_table
 from rowdeal.sources import view_of
 from rowdeal.sources.fingerprint import fingerprint, mismatch
 
@@ -121,6 +124,13 @@ def test_every_type_can_be_fingerprinted():
     swapped = view_of(rowdeal.open(columns).take([1, 0]))
     assert mismatch(view, saved) is None
     assert all(repr(name) in mismatch(swapped, saved) for name in columns)
+
+
+@given(ANY_TYPE, st.sampled_from([0, 0.2, 1]))
+@example(pa.map_(pa.string(), pa.dense_union([pa.field("f0", pa.int8())])), 0.2)
+def test_nested_types_match_their_own_fingerprints(type, nulls):
+    view = view_of(random_table([type], np.random.default_rng(0), nulls))
+    assert mismatch(view, fingerprint(view)) is None
 
 
 def test_a_column_that_cannot_be_read_is_left_out():

@@ -28,6 +28,12 @@ def test_rows_come_in_the_order_asked_however_they_are_chunked(kind, values, dat
     assert taken.to_pylist() == [column[row].as_py() for row in rows]
 
 
+def test_a_slice_of_nested_fixed_size_lists_gives_its_own_rows():
+    blocks = np.arange(60).reshape(10, 2, 3).tolist()
+    table = pa.table({"x": pa.array(blocks, pa.list_(pa.list_(pa.int64(), 3), 2))})
+    assert take_rows(table[2:], np.array([3, 0]))["x"].to_pylist() == [blocks[5], blocks[2]]
+
+
 def test_a_few_views_keep_none_of_the_bytes_of_the_others():
     words = [None if n % 5 == 0 else f"a rather long word, number {n}" for n in range(5000)]
     batch = pa.record_batch({"x": pa.array(words, pa.string_view())}).slice(3)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import acero
 
 from rowdeal.errors import DataError, unknown_column
 from rowdeal.sources.reader import Reader
@@ -133,6 +132,8 @@ def matching(reader: Reader, expression: pc.Expression) -> Selection:
 
 
 def _evaluate(table: pa.Table, expression: pc.Expression) -> pa.ChunkedArray:
+    from pyarrow import acero  # it imports pandas
+
     plain = pa.schema([field.with_type(without_views(field.type)) for field in table.schema])
     source = acero.TableSourceNodeOptions(table if plain == table.schema else table.cast(plain))
     steps = [

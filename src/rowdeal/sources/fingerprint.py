@@ -133,17 +133,19 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
     if not present.any():
         return
     yield present.tobytes()
-    if pa.types.is_map(kind):
-        array = array.view(pa.list_(kind.field(0)))
+    if pa.types.is_map(kind):  # not by `view`, which aborts on some nested types
+        parts, entries = array.buffers()[:2], array.values
+        array = pa.Array.from_buffers(
+            pa.list_(entries.type), len(array), parts, -1, array.offset, [entries]
+        )
     if is_list(array.type):
         yield _integers(pc.list_value_length(array).drop_null().to_numpy())
         yield from _canonical(array.flatten())
     elif pa.types.is_struct(kind):
-        for name, field in sorted(
-            zip(kind.names, array.flatten(), strict=True), key=lambda p: p[0]
-        ):
+        for name, place in sorted((field.name, place) for place, field in enumerate(kind)):
             yield name.encode()
-            yield from _canonical(field)
+            if not pa.types.is_union(kind[place].type):  # Arrow aborts on giving one its nulls
+                yield from _canonical(pc.struct_field(array, [place]))
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         # As floats, which pandas makes of integers with nulls; then the bits that floats lose.
         values = array.filter(valid).to_numpy(zero_copy_only=False)

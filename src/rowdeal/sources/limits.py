@@ -5,6 +5,7 @@ from collections import Counter
 import pyarrow as pa
 
 from rowdeal.errors import DataError
+from rowdeal.sources.take import child_types
 
 MAX_ROWS = 1 << 40
 MAX_ROW_BYTES = (1 << 31) - 1
@@ -43,18 +44,10 @@ def check_schema(schema: pa.Schema, where: str) -> None:
     for field in schema:
         level = [field.type]
         for _ in range(MAX_DEPTH + 1):
-            if not (level := [child for kind in level for child in _children(kind)]):
+            if not (level := [child for kind in level for child in child_types(kind)]):
                 break
         else:
             raise DataError(
                 f"column {field.name!r} of {where} is nested more than {MAX_DEPTH} deep, which is "
                 "the limit: flatten it"
             )
-
-
-def _children(kind: pa.DataType) -> list[pa.DataType]:
-    if isinstance(kind, pa.BaseExtensionType):
-        return _children(kind.storage_type)
-    if isinstance(kind, pa.DictionaryType):
-        return _children(kind.value_type)
-    return [kind.field(index).type for index in range(kind.num_fields)]

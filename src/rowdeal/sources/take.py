@@ -128,6 +128,15 @@ def is_list(kind: pa.DataType) -> bool:
     )
 
 
+def child_types(kind: pa.DataType) -> list[pa.DataType]:
+    """The types one level down, through extensions and dictionaries."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return child_types(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType):
+        return child_types(kind.value_type)
+    return [kind.field(index).type for index in range(kind.num_fields)]
+
+
 def unwrap(array: pa.Array) -> pa.Array:
     """The same values, with no extension, dictionary, run-end or view encoding at the top."""
     kind = array.type
@@ -150,6 +159,13 @@ class Chunks:
         chunks = [column] if isinstance(column, pa.Array) else column.chunks
         self.type = column.type
         self._chunks = [chunk for chunk in chunks if len(chunk)]
+        if _nests_fixed_lists(self.type):  # Arrow takes the wrong rows from a slice of these
+            self._chunks = [
+                pa.concat_arrays([chunk])
+                if size_of(chunk) < chunk.get_total_buffer_size()
+                else chunk
+                for chunk in self._chunks
+            ]
         self._starts = np.cumsum([0, *map(len, self._chunks)])
         if pa.types.is_dictionary(self.type):  # taken rows share the dictionary
             self.row_bytes = self.type.index_type.bit_width / 8
@@ -181,6 +197,11 @@ class Chunks:
         groups = group_rows(self._starts, wanted)
         pieces = [_take_array(self._chunks[part], within) for part, within in groups]
         return _take_array(pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces), back)
+
+
+def _nests_fixed_lists(kind: pa.DataType, inside: bool = False) -> bool:
+    fixed = pa.types.is_fixed_size_list(getattr(kind, "storage_type", kind))
+    return (fixed and inside) or any(_nests_fixed_lists(t, fixed) for t in child_types(kind))
 
 
 def _take_array(array: pa.Array, rows: np.ndarray) -> pa.Array:

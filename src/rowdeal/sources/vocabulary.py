@@ -13,7 +13,8 @@ from rowdeal.sources.view import View
 
 def vocabulary(view: View, name: str, min_count: int, max_size: int | None) -> list[Any]:
     top, path, kind = resolve(view.schema, name)
-    if _items(pa.nulls(0, kind)).type.num_fields:
+    leaf = _items(pa.nulls(0, kind)).type
+    if pa.types.is_nested(leaf) or pa.types.is_interval(leaf):
         raise DataError(
             f"column {name!r} is {kind}, which has no vocabulary: name a column of plain values or "
             f"lists of them, or a struct's field as '{name}.field'"
