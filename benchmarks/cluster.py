@@ -10,12 +10,12 @@ import ray
 import ray.data
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from ray_cluster import start_cluster
 
 import rowdeal.torch
 from benchmarks import workloads
 from benchmarks.harness import SCALE, Result, case, fresh, rows_in
 from benchmarks.workloads import BATCH
+from ray_cluster import start_cluster
 
 NODES = 2
 LATER_EPOCHS = 3

@@ -1,5 +1,6 @@
 """This folder is not named ray, which would stand in for that package where it is absent."""
 
+import copy
 import multiprocessing
 import os
 import time
@@ -10,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from column_data import NUMBERS, random_array
-from ray_cluster import held_by_node, leftovers, start_cluster
 
 import rowdeal
 import rowdeal.arrow
+from column_data import NUMBERS, random_array
+from ray_cluster import held_by_node, leftovers, start_cluster
 from rowdeal.ray import distribute
+from rowdeal.sources import view_of
 
 pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")
@@ -136,15 +138,34 @@ class TestOneSource:
         assert source.take([]).schema == local.schema
         assert source.to_arrow(["text", "id"]).equals(local.to_arrow(["text", "id"]))
         assert source.vocabulary("kind") == local.vocabulary("kind")
-        assert rowdeal.sources.view_of(distribute(source)) is rowdeal.sources.view_of(source)
+        assert (
+            view_of(distribute(copy.deepcopy(source))).reader._exchange
+            is view_of(source).reader._exchange
+        )
 
     def test_views_of_it_are_fetched_from_the_same_rows(self, spread, path):
         def views(source):
             kept = source.filter(pc.field("small") < 100).filter(pc.field("signed") > 0)
-            return [kept]
+            small, large = source.split(0.2, 0.8)
+            mixed = rowdeal.mix([small.balanced("kind"), large], [1, 1], rows=20_000)
+            return [kept, small.weighted("score"), mixed, rowdeal.mix([kept, small], [1, 3])]
 
         for ours, theirs in zip(views(spread[0]), views(rowdeal.open(path)), strict=True):
             assert_same_batches(ours, theirs, columns=COLUMNS)
+        for length, shuffle in [(2, True), (64, rowdeal.Window(1000))]:
+            packed = [
+                s.packed("tokens", length, separator=7) for s in (spread[0], rowdeal.open(path))
+            ]
+            assert_same_batches(*packed, shuffle=shuffle, memory="20MB")
+
+    def test_a_map_style_data_set_takes_any_rows_at_any_time(self, spread):
+        torch = pytest.importorskip("torch")
+        from rowdeal.torch import Dataset
+
+        dataset = Dataset(spread[0], ("id", "text"))
+        assert dataset[-1] == (ROWS - 1, str(ROWS - 1))
+        batches = torch.utils.data.DataLoader(dataset, batch_sampler=[[9, 9, 80_000], [3]])
+        assert [ids.tolist() for ids, _ in batches] == [[9, 9, 80_000], [3]]
 
     def test_a_bad_value_names_its_file_row_and_column(self, spread):
         with (
@@ -285,9 +306,30 @@ def test_views_forms_and_unreadable_columns_are_kept(nothing_is_left):
     local = rowdeal.open((np.arange(15000.0).reshape(-1, 3), frame)).filter(pc.field("n") > 99)
     source = distribute(local)
     assert_same_batches(source, local, columns=("0", "n"), shuffle=rowdeal.Window(300))
-    assert rowdeal.sources.view_of(source).reader.form == ("0", ["n", "odd"])
+    assert view_of(source).reader.form == ("0", ["n", "odd"])
     with pytest.raises(rowdeal.DataError, match="column 'odd'"):
         source.take([0])
+
+
+def test_a_mixture_moves_as_one_and_leaves_no_rows_in_the_source_itself(nothing_is_left):
+    def documents(seed, dtype):
+        rng = np.random.default_rng(seed)
+        offsets = np.append(0, np.cumsum(rng.integers(400, size=1500)))
+        tokens = pa.ListArray.from_arrays(offsets, rng.integers(99, size=offsets[-1], dtype=dtype))
+        return rowdeal.open(pa.table({"tokens": tokens, "n": np.arange(1500, dtype=dtype)}))
+
+    first, second = documents(0, np.int32), documents(1, np.int64)
+    mixed = rowdeal.mix([first.split(0.5, 0.5)[1], second], [1, 2])
+    packed = rowdeal.mix([part.packed("tokens", 50) for part in (first, second)], [1, 2])
+    for local in (mixed, packed):
+        source = distribute(local)
+        assert_same_batches(source, local, 500)
+        assert source.take([1000, 3]).equals(local.take([1000, 3]))
+        sent = ray._private.worker.global_worker.get_serialization_context().serialize(source)
+        assert sent.total_bytes < 100_000
+        del sent
+        if local is mixed:
+            assert_same_batches(source.split(0.5, 0.5)[0], local.split(0.5, 0.5)[0], 500)
 
 
 def test_a_ray_data_set_runs_once_so_that_all_ranks_see_one_order(nothing_is_left):

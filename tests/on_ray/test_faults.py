@@ -2,9 +2,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from ray_cluster import leftovers, start_cluster
 
 import rowdeal
+from ray_cluster import leftovers, start_cluster
 from rowdeal.ray import distribute
 
 pytestmark = pytest.mark.slow

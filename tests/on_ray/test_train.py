@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ray_cluster import start_cluster
 
 import rowdeal
+from ray_cluster import start_cluster
 
 pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")

@@ -17,6 +17,7 @@ from rowdeal.fetch.memory import address
 from rowdeal.fetch.slots import STRIDE
 from rowdeal.fetch.store import Finder, Layouts, Located
 from rowdeal.ray.holder import Reply
+from rowdeal.sources.reader import Reader
 from rowdeal.threads import Stop
 
 kernels = jit.lazy("rowdeal.fetch.spill_kernels")
@@ -69,10 +70,15 @@ class Exchange:
     """Share i, the rows bounds[i]:bounds[i + 1], lies on nodes[owners[i]]."""
 
     def __init__(
-        self, nodes: list[Node], bounds: np.ndarray, owners: np.ndarray, label: str, inputs: Any
+        self,
+        nodes: list[Node],
+        bounds: np.ndarray,
+        owners: np.ndarray,
+        label: str,
+        inputs: list[Any],
     ) -> None:
         self.nodes, self._bounds, self._owners, self._label = nodes, bounds, owners, label
-        #: What the packing tasks were given, which they need again to rebuild a share.
+        #: What the packing tasks need again to rebuild a share, if they can: first the reader.
         self._inputs = inputs
         self._pid, self._connection = os.getpid(), _connection()
 
@@ -80,6 +86,13 @@ class Exchange:
         if multiprocessing.context.get_spawning_popen() is not None:
             raise self._other_process()
         return Exchange, (self.nodes, self._bounds, self._owners, self._label, self._inputs)
+
+    def __deepcopy__(self, memo: object) -> "Exchange":
+        return self  # Ray would never let go of references that were copied by pickling
+
+    def origin(self) -> Reader | None:
+        """The reader that the nodes read the rows from, if they did."""
+        return results(self._inputs[:1], self._label, Stop())[0] if self._inputs else None
 
     @cached_property
     def _finder(self) -> Finder:

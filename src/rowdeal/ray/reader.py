@@ -10,7 +10,7 @@ from rowdeal.errors import DataError
 from rowdeal.fetch.choose import Access
 from rowdeal.fetch.fetcher import Fetcher, Job
 from rowdeal.ray.exchange import Exchange
-from rowdeal.ray.fetcher import RayFetcher, Supply
+from rowdeal.ray.fetcher import Supply, make_fetcher
 from rowdeal.ray.packing import Packing
 from rowdeal.sources.reader import Reader
 from rowdeal.threads import Stop
@@ -44,7 +44,7 @@ class RayReader(Reader):
         self._nbytes, self._spare = nbytes, spare
 
     def make_fetcher(self, job: Job, access: Access) -> Fetcher:
-        return RayFetcher(job, self._supply(job.recipe.columns), access)
+        return make_fetcher(job, access, self, self._supply(job.recipe.columns))
 
     def read(
         self, partition: int, columns: Sequence[str], start: int, stop: int, batch_rows: int
@@ -63,6 +63,10 @@ class RayReader(Reader):
 
     def name(self, partition: int) -> str:
         return self._outline.names[partition]
+
+    def place(self, row: int) -> str:
+        origin = self._exchange.origin()
+        return super().place(row) if origin is None else origin.place(row)
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         return sum(self._outline.row_bytes[name] for name in columns)

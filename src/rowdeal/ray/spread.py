@@ -16,6 +16,7 @@ from rowdeal.ray.holder import PACKING, Holder, Manifest
 from rowdeal.ray.origins import Blocks, Origin, is_dataset, origin_of
 from rowdeal.ray.reader import RayReader
 from rowdeal.sources import Source, view_of
+from rowdeal.sources.reader import Reader
 from rowdeal.sources.view import View
 from rowdeal.threads import Stop, run_all
 
@@ -28,13 +29,15 @@ NodeInfo = dict[str, Any]
 
 def spread(data: Any) -> Source:
     view = None if is_dataset(data) else view_of(data)
-    if view is not None and hasattr(view.reader, "make_fetcher"):
-        return Source(view)
     if not ray.is_initialized():
         connect("rowdeal.ray.distribute", "Loaders on one machine need no cluster.")
     if view is None:
         return Source(View(_hold(Blocks(data))))
-    return Source(view.moved(lambda r: r if hasattr(r, "make_fetcher") else _hold(origin_of(r))))
+    return Source(view.moved(_move))
+
+
+def _move(reader: Reader) -> Reader:
+    return reader if hasattr(reader, "make_fetcher") else _hold(origin_of(reader))
 
 
 def _hold(origin: Origin) -> RayReader:

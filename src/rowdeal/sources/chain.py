@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +34,14 @@ class ChainReader(Reader):
         self._partitions = np.cumsum([0, *map(len, sizes)])
         #: Member k has the rows firsts[k]:firsts[k + 1].
         self.firsts = self.starts[self._partitions]
+
+    @property
+    def make_fetcher(self) -> Any:
+        """It exists only if a member lies in a Ray cluster, and the others are as easy to take."""
+        held = [member for member in self.members if hasattr(member, "make_fetcher")]
+        if not (held and self.random_access):
+            raise AttributeError("make_fetcher")
+        return held[0].make_fetcher
 
     def _member(self, partition: int) -> tuple[Reader, int]:
         k = int(np.searchsorted(self._partitions, partition, "right")) - 1
@@ -86,6 +95,39 @@ class ChainReader(Reader):
                 for member in self.members
             ]
         )
+
+
+class LinkReader(Reader):
+    """One member's rows, start:stop, of a reader that took the place of a chain."""
+
+    def __init__(self, parent: Reader, start: int, stop: int) -> None:
+        self.parent, self._start = parent, start
+        self.schema, self.form = parent.schema, parent.form
+        for flag in ("random_access", "in_memory", "remote", "repeatable", "fork_safe"):
+            setattr(self, flag, getattr(parent, flag))
+        self._first = parent.partition_of(start)
+        self.starts = parent.starts[self._first : parent.partition_of(stop - 1) + 2] - start
+
+    @property
+    def make_fetcher(self) -> Any:
+        return self.parent.make_fetcher  # type: ignore[attr-defined]
+
+    def read(
+        self, partition: int, columns: Sequence[str], start: int, stop: int, batch_rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        return self.parent.read(self._first + partition, columns, start, stop, batch_rows)
+
+    def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        return self.parent.take(rows + self._start, columns)
+
+    def name(self, partition: int) -> str:
+        return self.parent.name(self._first + partition)
+
+    def place(self, row: int) -> str:
+        return self.parent.place(row + self._start)
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        return self.parent.row_bytes(columns)
 
 
 def _shared_names(members: Sequence[Reader]) -> list[str]:

@@ -16,7 +16,7 @@ from rowdeal.order import Order, Shuffle, Window
 from rowdeal.order.blend import Blend, Composite, Cycles, Groups, Permutations, Proportions
 from rowdeal.order.orders import derive_key
 from rowdeal.order.packing import Pieces
-from rowdeal.sources.chain import ChainReader
+from rowdeal.sources.chain import ChainReader, LinkReader
 from rowdeal.sources.memo import Memo
 from rowdeal.sources.packed import Packed, Packer
 from rowdeal.sources.part import Derived
@@ -64,12 +64,22 @@ class Joined(Derived):
 
     def moved(self, move: Callable[[Reader], Reader]) -> Self:
         view = super().moved(move)
-        if self._plain:
-            view._table = view.reader
-        if self.parts[0].reader is self.reader:
-            view.parts = [part.moved(lambda _: view.reader) for part in self.parts]
-            view._table = ChainReader([part.table for part in view.parts])
+        # No part may keep its old reader, whose rows would travel with every copy of the view.
+        links = {
+            first: LinkReader(view.reader, first, first + len(part.reader))
+            for part, first in zip(self.parts, self._firsts, strict=True)
+            if part.reader is not self.reader
+        }
+        view.parts = _onto(self.parts, [links.get(first, view.reader) for first in self._firsts])
+        view._table = view.reader if self._plain else ChainReader([p.table for p in view.parts])
         return view
+
+
+def _onto(parts: Sequence[View], readers: Sequence[Reader]) -> list[View]:
+    def moved(part: View, reader: Reader) -> View:
+        return part.moved(lambda _: reader)
+
+    return list(map(moved, parts, readers))
 
 
 class Mix(Joined):
@@ -141,7 +151,10 @@ class Mix(Joined):
         if self.packer is None:
             return super().moved(move)
         view = copy.copy(self)
-        view.packer = replace(self.packer, documents=self.packer.documents.moved(move))
+        documents = self.packer.documents.moved(move)
+        assert isinstance(documents, Joined)
+        Joined.__init__(view, _onto(self.parts, [part.reader for part in documents.parts]))
+        view.packer, view.whole = replace(self.packer, documents=documents), self.whole
         return view
 
     def select(self, selection: Selection, step: str) -> View:
