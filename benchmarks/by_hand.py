@@ -57,6 +57,8 @@ def check(ours: Any, theirs: Any) -> None:
             check(*pair)
     elif isinstance(ours, pa.RecordBatch):
         assert ours.equals(theirs), "the record batches differ"
+    elif hasattr(ours, "iloc"):  # our integers are nullable wherever the schema allows nulls
+        assert ours.astype(theirs.dtypes).equals(theirs.reset_index(drop=True)), "the frames differ"
     elif isinstance(ours, list):
         assert list(ours) == list(theirs), "the strings differ"
     else:

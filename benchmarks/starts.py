@@ -1,6 +1,7 @@
 """What runs in fresh processes. They use the NumPy loader, so that no framework's import counts."""
 
 import importlib
+import io
 import os
 import subprocess
 import sys
@@ -160,4 +161,9 @@ def _use_every_kernel() -> None:
     views += [source.balanced("word"), rowdeal.mix([source, source], [1, 1])]
     for view in views:
         rate(rowdeal.Loader(view, 10, columns="id"))
-    rate(rowdeal.Loader(source.packed("items", 8), 2))
+    rate(rowdeal.Loader(source.packed("items", 8, separator=0), 2))
+    rate(rowdeal.Loader(source, 10, columns="id", shuffle=False, rank=0, world_size=2))
+    photo = io.BytesIO()
+    importlib.import_module("PIL.Image").new("RGB", (64, 48)).save(photo, "JPEG")
+    photos = pa.table({"photo": [photo.getvalue()]})
+    rate(rowdeal.Loader(photos, 1, columns=rowdeal.image("photo", 20)))
