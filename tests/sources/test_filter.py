@@ -87,6 +87,12 @@ def test_only_the_needed_columns_and_partitions_are_scanned(folder, monkeypatch)
     assert reads == {(7, "id")}
 
 
+def test_an_error_gives_the_rows_number_in_the_data_before_the_filter():
+    source = rowdeal.open(pa.table({"id": range(4), "x": [1, 2, 3, None]}))
+    with pytest.raises(DataError, match="row 3: column 'x' has a null"):
+        list(rowdeal.Loader(source.filter(pc.field("id") > 1), 2))
+
+
 def test_rows_that_were_filtered_out_raise_nothing():
     source = rowdeal.open((np.array(["a", 1, "c"], object), pa.array("yny", pa.string_view())))
     values, _ = source.filter(pc.field("1") == "y").to_numpy()

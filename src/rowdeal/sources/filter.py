@@ -66,6 +66,9 @@ class FilteredReader(Reader):
     def name(self, partition: int) -> str:
         return self.parent.name(int(self._partitions[partition]))
 
+    def place(self, row: int) -> str:
+        return self.parent.place(int(self.selection.locate(np.array([row]))[0]))
+
     def row_bytes(self, columns: Sequence[str]) -> float:
         return self.parent.row_bytes(columns)
 
