@@ -62,10 +62,9 @@ class Maker:
             return job.reader.place(int(stored[index]))
 
         with job.meter.timing("gather"):
-            rows, bounds, real, pieces = deal.pick(steps)
-            stored = rows if pieces else plan.view.locate(rows)
+            rows, bounds, real, stored, pieces = deal.pick(steps)
         if packing and pieces:
-            fields = packing.fetch(source, pieces, at, allocate, job.meter)
+            fields = packing.fetch(source, stored, pieces, at, allocate, job.meter)
         else:
             fields = source.fetch(stored, at, allocate)
         chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)

@@ -25,9 +25,14 @@ class PackingStage:
         self.recipe = Layout(lists, packer.documents, Target()).recipe if lists else Recipe([])
 
     def fetch(
-        self, source: Rows, pieces: Pieces, at: int, allocate: Allocate, meter: Meter
+        self,
+        source: Rows,
+        stored: np.ndarray,
+        pieces: Pieces,
+        at: int,
+        allocate: Allocate,
+        meter: Meter,
     ) -> list[Fetched]:
-        stored = self._packer.documents.locate(pieces.documents)
         runs = source.fetch(stored, at, allocate, Cuts(pieces.skips, pieces.counts))
         with meter.timing("gather"):
             tokens = {name: run.values for name, run in zip(self._names, runs, strict=True)}

@@ -74,7 +74,8 @@ class Picked(NamedTuple):
     bounds: list[int]
     #: The rows from this one on are padding.
     real: int
-    #: If the rows are packed, what they are made of.
+    #: What to fetch: the stored rows, or if the rows are packed, those of their `pieces`.
+    stored: np.ndarray
     pieces: Pieces | None = None
 
 
@@ -123,14 +124,15 @@ class Deal:
         bounds = [0, *np.cumsum(stops - starts).tolist()]
         padding = max(int(stops[-1]) - self.schedule.real, 0)
         positions, view = self.schedule.positions(starts, stops), self.plan.view
-        pieces = None if view.packer is None else view.pieces(self.order, positions)
-        return Picked(self.order.rows(positions), bounds, bounds[-1] - padding, pieces)
+        if view.packer is None:
+            rows, stored = view.find(self.order, positions)
+            return Picked(rows, bounds, bounds[-1] - padding, stored)
+        pieces = view.pieces(self.order, positions)
+        stored = view.packer.documents.locate(pieces.documents)
+        return Picked(self.order.rows(positions), bounds, bounds[-1] - padding, stored, pieces)
 
     def stored(self, steps: range) -> np.ndarray:
-        positions, view = self.schedule.positions(*self.schedule.items(steps)), self.plan.view
-        if view.packer is None:
-            return view.locate(self.order.rows(positions))
-        return view.packer.documents.locate(view.pieces(self.order, positions).documents)
+        return self.pick(steps).stored
 
     def count(self, steps: range) -> int:
         if self.plan.view.packer is not None:

@@ -20,16 +20,18 @@ MOST_ROWS = 1 << 31
 
 class Draw(ABC):
     size: int
-    #: The arrays that decide the draw.
+    #: What the kernel needs. The first `_defining` decide the draw, and the rest are shortcuts.
     tables: tuple[np.ndarray, ...]
+    _defining: int
 
     @property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self.tables)
 
     def digest(self) -> str:
+        """Saved states hold it: never change it."""
         digest = xxhash.xxh3_64()
-        for table in self.tables:
+        for table in self.tables[: self._defining]:
             digest.update(table.data)
         return digest.hexdigest()
 
@@ -41,6 +43,8 @@ class Draw(ABC):
 class ByWeight(Draw):
     """Systematic sampling: evenly spaced points on a line that the rows share by weight."""
 
+    _defining = 1
+
     def __init__(self, weights: np.ndarray) -> None:
         """`weights` are float64, finite, not negative and not all 0. They are overwritten."""
         self.size = size = len(weights)
@@ -51,9 +55,9 @@ class ByWeight(Draw):
         edges = np.zeros(size + -size % ring + 1, np.int64)
         edges[1 : size + 1] = np.rint(weights, out=weights)
         np.cumsum(edges, out=edges)
-        rings = edges[:-1:ring].copy()
+        rings = edges[::ring].copy()
         points = np.append(np.arange(0, size, ring), size) * self._unit
-        guide = np.searchsorted(rings, points, "right") - 1
+        guide = np.searchsorted(rings[:-1], points, "right") - 1
         self.tables = edges, rings, guide.astype(np.int32)
         # Rounding leaves the line a trifle long or short, and the last point must lie on it.
         self._room = min(self._unit, int(edges[-1]) - (size - 1) * self._unit)
@@ -65,6 +69,8 @@ class ByWeight(Draw):
 
 class ByClass(Draw):
     """Each class fills as many slots as any other, give or take one, and so does each member."""
+
+    _defining = 2
 
     def __init__(self, classes: np.ndarray, counts: np.ndarray) -> None:
         self.size = len(classes)

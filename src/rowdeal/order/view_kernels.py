@@ -35,7 +35,7 @@ def select(
 ) -> None:
     """The places of a bitmap's nth set bits. guide[c] is the word with that of rank c << shift."""
     held, left = np.empty(_RUN, u64), np.empty(_RUN, u64)
-    one = u64(1)
+    one, gapless = u64(1), len(words) > 0 and words[-1] == len(words) - 1
     for start in range(0, len(ranks), _RUN):
         wanted, found = ranks[start : start + _RUN], rows[start : start + _RUN]
         for i in range(len(wanted)):
@@ -50,7 +50,7 @@ def select(
             found[i], left[i] = at, wanted[i] - before[at]
         for i in range(len(wanted)):
             at = u64(found[i])
-            held[i], found[i] = bits[at], words[at] * 64
+            held[i], found[i] = bits[at], (found[i] if gapless else words[at]) * 64
         for i in range(len(wanted)):
             word = held[i]
             sums = word - ((word >> one) & u64(0x5555555555555555))
@@ -77,22 +77,34 @@ def by_weight(
     Row r has the stretch edges[r]:edges[r + 1], but each ring of rows starts at a random one of
     them. `rings` has the rings' first edges, and guide[c] is the ring at the point c * RING * unit.
     """
-    found = np.empty(_RUN, np.int64)
+    found, limits = np.empty(_RUN, np.int64), np.empty(_RUN, np.int64)
+    one, ring = u64(1), u64(RING)
     for start in range(0, len(slots), _RUN):
         run = slots[start : start + _RUN]
         for i in range(len(run)):
-            found[i] = guide[u64(run[i]) // u64(RING)]
-        for i in range(len(run)):
-            count = guide[u64(run[i]) // u64(RING) + u64(1)] - found[i] + 1
+            found[i], limits[i] = guide[u64(run[i]) // ring], guide[u64(run[i]) // ring + one]
             run[i] = offset + run[i] * unit
-            found[i] = last_at_most(rings, found[i], count, run[i])
         for i in range(len(run)):
-            first = u64(found[i] * RING)
-            low, high = edges[first], edges[first + u64(RING)]
-            point = run[i] - low + edges[first + _draw(key, found[i]) % u64(RING)]
-            run[i] = point - (high - low) * (point >= high)
+            found[i] += rings[u64(found[i]) + one] <= run[i]
         for i in range(len(run)):
-            run[i] = last_at_most(edges, found[i] * RING, RING, run[i])
+            if rings[u64(found[i]) + one] <= run[i]:
+                found[i] = last_at_most(rings, found[i], limits[i] - found[i] + 1, run[i])
+            at = u64(found[i])
+            run[i], limits[i] = run[i] - rings[at], rings[at + one]
+            found[i] = at * ring + _draw(key, found[i]) % ring
+        for i in range(len(run)):
+            run[i] += edges[u64(found[i])]
+        for i in range(len(run)):
+            at = u64(found[i]) // ring
+            run[i] -= (limits[i] - rings[at]) * (run[i] >= limits[i])
+            found[i] = at * ring
+        step = RING // 2
+        while step:
+            for i in range(len(run)):
+                found[i] += step * (edges[u64(found[i] + step)] <= run[i])
+            step //= 2
+        for i in range(len(run)):
+            run[i] = found[i]
 
 
 @kernel

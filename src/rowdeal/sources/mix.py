@@ -132,6 +132,19 @@ class Mix(Joined):
         key = derive_key("mix", seed, epoch)
         return Blend(self._proportions, self.starts.tolist(), items, key, epoch, lanes)
 
+    def find(self, order: Order, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._plain:
+            return super().find(order, positions)
+        # While they are grouped by source: `locate` would have to group them again.
+        assert isinstance(order, Composite)
+        groups, items_of = order.groups(positions)
+        stored = []
+        for k, items in groups:
+            rows = items_of(k).rows(items)
+            stored.append(self.parts[k].locate(rows) + self._firsts[k])
+            np.add(rows, self.starts[k], out=items)
+        return groups.unsorted(), np.concatenate(stored).take(groups.places, mode="clip")
+
     def pieces(self, order: Order, positions: np.ndarray) -> Pieces:
         assert isinstance(order, Composite) and self.packer is not None
         documents = self.packer.documents

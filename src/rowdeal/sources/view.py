@@ -57,6 +57,11 @@ class View:
         """The stored rows behind these rows."""
         return rows
 
+    def find(self, order: Order, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows at these positions of one of this view's orders, and the stored rows."""
+        rows = order.rows(positions)
+        return rows, self.locate(rows)
+
     def groups(self) -> np.ndarray:
         """The boundaries, in rows of this view, of the row groups that `Window` shuffles."""
         return self.table.starts
