@@ -194,11 +194,9 @@ class TestOneSource:
             return submit.call_count - before, moved
 
         # There are 59 partitions, and up to 1,200 steps.
-        calls, moved = zip(
-            *(epoch(size, 4, ["id", "tokens", "text", "score"]) for size in (25, 2500)), strict=True
-        )
-        assert calls == (8, 8)
-        assert 0.9 * sum(held) < moved[0] < 1.1 * sum(held)
+        calls, moved = zip(*(epoch(size, 4) for size in (25, 2500)), strict=True)
+        assert calls == (12, 12)  # for each rank, one to each node and one for the dictionary
+        assert 0.75 * sum(held) < moved[0] < sum(held)  # the rows' offsets stay behind
         assert epoch(100, 1, ["small"])[1] < 1.1 * ROWS
 
     def test_windows_keep_to_the_memory_budget(self, spread):
@@ -330,6 +328,21 @@ def test_a_mixture_moves_as_one_and_leaves_no_rows_in_the_source_itself(nothing_
         del sent
         if local is mixed:
             assert_same_batches(source.split(0.5, 0.5)[0], local.split(0.5, 0.5)[0], 500)
+
+
+def test_files_of_very_different_sizes_arrive_whole_and_a_bad_one_is_named(
+    nothing_is_left, tmp_path
+):
+    pytest.importorskip("PIL")
+    contents = [bytes([number]) * (10 if number % 50 else 2_000_000) for number in range(120)]
+    for number, content in enumerate(contents):
+        (tmp_path / f"{number:03}.png").write_bytes(content)
+    source, rows = distribute(rowdeal.open(tmp_path, format="files")), [1, 50, 2, 100, 50, 0, 3]
+    assert source.take(rows)["bytes"].to_pylist() == [contents[row] for row in rows]
+    loader = rowdeal.Loader(source, 1, columns=rowdeal.image("bytes", 8), shuffle=False)
+    loader.seek(0, 77)
+    with loader, pytest.raises(rowdeal.DataError, match=r"077\.png"):
+        next(iter(loader))
 
 
 def test_a_ray_data_set_runs_once_so_that_all_ranks_see_one_order(nothing_is_left):

@@ -93,6 +93,7 @@ def find_dictionaries(
         if has_dictionary(reader.schema.field(top).type):
             wanted.append((top, steps))
     columns = list(dict.fromkeys(top for top, _ in wanted))
+    stop = start + 1 if reader.fixed_dictionaries else stop
     for batch in reader.scan(columns, start, stop) if wanted else ():
         for top, steps in wanted:
             for path, values in _dictionaries(reach(batch.column(top), steps), (top, *steps)):

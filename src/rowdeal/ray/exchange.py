@@ -1,9 +1,10 @@
 """Getting packed rows from the nodes that hold them: one call to each, for any number of rows."""
 
+import contextlib
 import multiprocessing.context
 import os
-from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ kernels = jit.lazy("rowdeal.fetch.spill_kernels")
 RETRIES = 8
 _INLINE_BYTES = 64 << 10  # Ray sends smaller arguments with the call
 _POLL_SECONDS = 0.1
+# ray.shutdown() holds it. A loader's thread that calls Ray meanwhile would crash the process.
+_SHUTDOWN = getattr(ray._private.worker, "_connect_or_shutdown_lock", contextlib.nullcontext())
 
 
 class Node(NamedTuple):
@@ -41,9 +44,12 @@ class Pulled(NamedTuple):
 
 def results(references: Sequence[Any], label: str, stop: Stop) -> list[Any]:
     """Like `ray.get`, but it can be stopped, and its errors are about the data."""
-    futures = [reference.future() for reference in references]
+    return _wait([reference.future() for reference in references], label, stop.check)
+
+
+def _wait(futures: "list[Future[Any]]", label: str, check: Callable[[], None]) -> list[Any]:
     while True:
-        stop.check()
+        check()
         done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
         error = next(filter(None, (future.exception() for future in done)), None)
         if isinstance(error, RayTaskError) and isinstance(error.cause, DataError):
@@ -129,18 +135,27 @@ class Exchange:
     ) -> list[Reply]:
         if os.getpid() != self._pid:
             raise self._other_process()
-        if _connection() != self._connection:  # a call would start a new, empty cluster
-            raise DataError(
-                f"{self._label} lay in a Ray cluster that this process has left, by "
-                "ray.shutdown(): distribute it again"
-            )
-        calls, held = [], []
+
+        def check() -> None:
+            stop.check()
+            with _SHUTDOWN:
+                if _connection() != self._connection:  # a call would start a new, empty cluster
+                    raise DataError(
+                        f"{self._label} lay in a Ray cluster that this process has left, by "
+                        "ray.shutdown(): distribute it again"
+                    )
+
+        # Requests are put by hand and held, so that Ray can repeat a call whose reply is lost.
+        futures, held = [], []
         for node, rows in requests.items():
-            # Put by hand and held, so that Ray can run the call again if its reply is lost.
-            held.append(ray.put(rows) if rows.nbytes > _INLINE_BYTES else rows)
             holder, manifest = self.nodes[node]
-            calls.append(holder.serve.remote([manifest], held[-1], columns))
-        return results(calls, self._label, stop)
+            with _SHUTDOWN:
+                check()
+                request = ray.put(rows) if rows.nbytes > _INLINE_BYTES else rows
+                call = holder.serve.remote([manifest], request, columns)
+                futures.append(call.future())
+            held.append((request, call))
+        return _wait(futures, self._label, check)
 
     def _other_process(self) -> DataError:
         return DataError(

@@ -78,6 +78,9 @@ class Holder:
         self._open: tuple[Packing, Store] | None = None
         self._recycler = Recycler(_RECYCLED_BYTES)
 
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
     # Packing. The `origin` is a reader, or the schema that a `block` of Ray Data is to get.
 
     def survey(self, block: Any) -> tuple[pa.Schema, list[int]]:

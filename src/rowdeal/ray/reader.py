@@ -34,6 +34,7 @@ class RayReader(Reader):
     random_access = True
     remote = True
     fork_safe = False
+    fixed_dictionaries = True
 
     def __init__(
         self, outline: Outline, packing: Packing, exchange: Exchange, nbytes: int, spare: int

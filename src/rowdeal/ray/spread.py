@@ -48,6 +48,7 @@ def _hold(origin: Origin) -> RayReader:
     nodes = [nodes[index] for index in used]
     holders = list(map(_start, nodes))
     try:
+        _settle(holders, nodes, origin.label)
         outline, packing = origin.describe([holders[owner] for owner in owners])
         packed, sizes = _pack(origin, nodes, holders, owners)
         bounds = np.array([0, *(stop for _, stop in origin.shares)], np.int64)
@@ -99,6 +100,22 @@ def _start(node: NodeInfo) -> Any:
         concurrency_groups={PACKING: _threads(node)},
         scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
     )(Holder).remote()
+
+
+def _settle(holders: list[Any], nodes: list[NodeInfo], label: str) -> None:
+    """Start anew the holders that are on the wrong node.
+
+    Ray's scheduler hears of a new node a little after `ray.nodes()` lists it, and until then takes
+    it for lost.
+    """
+    for _ in range(RETRIES):
+        homes = results([holder.node.remote() for holder in holders], label, Stop())
+        strays = [index for index, home in enumerate(homes) if home != nodes[index]["NodeID"]]
+        if not strays:
+            return
+        for index in strays:
+            ray.kill(holders[index])
+            holders[index] = _start(nodes[index])
 
 
 def _pack(

@@ -28,6 +28,7 @@ class FilteredReader(Reader):
     def __init__(self, parent: Reader, selection: Selection) -> None:
         self.parent, self.selection = parent, selection
         self.schema, self.form = parent.schema, parent.form
+        self.fixed_dictionaries = parent.fixed_dictionaries
         for flag in ("random_access", "in_memory", "remote", "repeatable", "fork_safe"):
             setattr(self, flag, getattr(parent, flag))
         sizes = np.diff(selection.count_below(parent.starts))

@@ -42,6 +42,8 @@ class Reader(ABC):
     repeatable = True
     #: A forked child of this process can read. If not, its reads raise a `DataError`.
     fork_safe = True
+    #: Every batch has the same dictionaries, so one row shows them all.
+    fixed_dictionaries = False
     #: The shape of a batch under `columns=None`:
     #: - None: a dict of all columns by name.
     #: - "array": the only column, bare. It is named "data", or after its series.
