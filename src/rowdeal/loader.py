@@ -308,7 +308,8 @@ class Loader:
         module = kind.__module__.removesuffix(".loader")
         text = (
             f"<{module}.{kind.__name__} of {len(self._view):,} rows in batches of "
-            f"{self._batch_size:,}, shuffle={self._shuffle}, at epoch {self.epoch}, step {self.step}"
+            f"{self._batch_size:,}, shuffle={self._shuffle}, "
+            f"at epoch {self.epoch}, step {self.step}"
         )
         if stats["batches"]:
             parts = ", ".join(f"{name} {share:.0%}" for name, share in stats["waiting_for"].items())

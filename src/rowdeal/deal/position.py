@@ -132,7 +132,7 @@ class Position:
             start, self._repeats = self.pin, self._repeats + 1
             if plan.shuffle and self._repeats == _MOST_REPEATS + 1:
                 warnings.warn(
-                    f"set_epoch({start.epoch}) pins that epoch, and {self._repeats} passes have now "
+                    f"set_epoch({start.epoch}) pins that epoch, and {self._repeats} passes have "
                     "had its order. Call set_epoch before every pass, or seek(epoch) once.",
                     stacklevel=2,
                 )

@@ -25,7 +25,7 @@ Dataset = tf.data.Dataset
 
 
 class Dealer(loader.Loader):
-    """A copy of a loader that makes one replica's batches, as NumPy arrays of TensorFlow's types."""
+    """A loader's copy that makes one replica's batches, as NumPy arrays of TensorFlow's types."""
 
     def __init__(self, owner: loader.Loader, replica: Ranks | None) -> None:
         self.__setstate__(owner.__getstate__())
@@ -46,7 +46,8 @@ class Feed:
 
     def __init__(self, owner: Any, dealers: Sequence[Dealer], elements: Elements) -> None:
         self.owner, self._dealers, self._elements = owner, dealers, elements
-        self.steps = len(owner)
+        #: Of a whole epoch; None if epochs differ, as those packed from a weighted source do.
+        self.steps = None if getattr(owner._view, "varies", False) else len(owner)
         self._lock = threading.Lock()
         self._clock = 0.0
 
@@ -60,12 +61,14 @@ class Feed:
             return Dataset.choose_from_datasets(each, Dataset.range(len(each)).repeat())
 
         batches = Dataset.range(1).flat_map(plain(begin))
-        # assert_cardinality would fail a resumed epoch, which is short. This tail is empty and
-        # counts as endless, so `take` declares the length and does not enforce it.
-        tail = batches.take(0).filter(plain(lambda *_: True)).repeat()
+        if self.steps is not None:
+            # assert_cardinality would fail a resumed epoch, which is short. This tail is empty and
+            # counts as endless, so `take` declares the length and does not enforce it.
+            tail = batches.take(0).filter(plain(lambda *_: True)).repeat()
+            batches = batches.concatenate(tail).take(self.steps * len(self._dealers))
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-        return batches.concatenate(tail).take(self.steps * len(self._dealers)).with_options(options)
+        return batches.with_options(options)
 
     def _batches(self, dealer: Dealer, start: Any) -> Any:
         def fetch(place: Any, _: Any) -> Any:
@@ -76,7 +79,7 @@ class Feed:
             more.set_shape([])
             return place, (more, tuple(arrays))
 
-        groups = Dataset.range(self.steps + 1).scan(start, plain(fetch))
+        groups = Dataset.range(1 << 62).scan(start, plain(fetch))
         groups = groups.take_while(plain(lambda more, _: more))
         return groups.flat_map(plain(lambda _, arrays: self._elements.slices(arrays)))
 
@@ -89,7 +92,7 @@ class Feed:
                 dealer.prepare()
             owner._facts, plan = self._dealers[0]._facts, owner._plan()
             start = owner._position.lend(plan).start
-        if (steps := plan.length(start.epoch)) > self.steps:
+        if self.steps is not None and (steps := plan.length(start.epoch)) > self.steps:
             raise ValueError(
                 f"epoch {start.epoch} has {steps} steps, and the data set was made for "
                 f"{self.steps}: call as_dataset() or distribute() again for this epoch"

@@ -47,12 +47,13 @@ class Loader(loader.Loader):
             return feeds[0].dataset()
 
         distributed = strategy.distribute_datasets_from_function(make)
-        if feeds:  # TensorFlow counts every replica's batches, and Keras takes that for the steps
+        # TensorFlow counts every replica's batches, and Keras takes that for the steps.
+        if feeds and feeds[0].steps is not None:
             distributed._cardinality = feeds[0].steps
         return distributed
 
     def callback(self) -> Any:
-        """A Keras callback that keeps this loader's position at the steps that `fit` has trained."""
+        """A Keras callback that keeps the position at the steps that `fit` has trained."""
         return counting.keras_callback(self)
 
     def _feed(self, replicas: list[Any], spec: Any) -> Feed:

@@ -75,7 +75,9 @@ class Dataset(data.Dataset):
             return self._batch(self._rows(np.arange(*index.indices(self._length))))
         if np.ndim(index):
             return self._batch(self._rows(index))
-        return _items(self._batch(self._rows([operator.index(index)])), 1)[0]
+        if not -self._length <= (row := operator.index(index)) < self._length:
+            raise self._outside(row)
+        return _items(self._batch(np.array([row % self._length], np.int64)), 1)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """These items, read together."""
@@ -98,10 +100,12 @@ class Dataset(data.Dataset):
         few = len(rows) < 64  # NumPy takes microseconds to start
         low, high = (min(f := rows.tolist()), max(f)) if few else (int(rows.min()), int(rows.max()))
         if low < -self._length or high >= self._length:
-            row = low if low < -self._length else high
-            raise IndexError(f"there is no row {row}: the source has {self._length:,} rows")
+            raise self._outside(low if low < -self._length else high)
         rows = np.ascontiguousarray(rows, np.int64)
         return rows % self._length if low < 0 else rows
+
+    def _outside(self, row: int) -> IndexError:
+        return IndexError(f"there is no row {row}: the source has {self._length:,} rows")
 
     def _batch(self, rows: np.ndarray) -> Any:
         fetcher, layout, count = self._fetcher or self._open(), self._layout, len(rows)

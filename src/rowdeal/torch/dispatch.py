@@ -26,7 +26,7 @@ def accelerate_wrapper() -> Any:
     kind = type(wrapper).__name__
     if kind == "IterableDatasetShard":
         raise ValueError(
-            f"with dispatch_batches=False, Accelerate drops all but a part of the batches. {_REMEDY}"
+            f"with dispatch_batches=False, Accelerate would deal the rows again. {_REMEDY}"
         )
     return wrapper if kind in ("DataLoaderDispatcher", "DataLoaderShard") else None
 

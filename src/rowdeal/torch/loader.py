@@ -237,6 +237,9 @@ class Loader(loader.Loader, IterableDataset):
         """Lightning announces each epoch to this, and to nothing else."""
         return _Announcer(self._position.follow_epoch)
 
+    #: Lightning expects one beside `sampler`.
+    batch_sampler = None
+
     # Starting workers.
 
     def _issue_ticket(self, iterator: Any) -> None:
