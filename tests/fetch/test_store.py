@@ -48,6 +48,19 @@ def test_any_rows_of_segments_packed_apart_come_back_bit_for_bit(fields, sizes, 
         assert by_row(found) == [stored[row] for row in rows]
 
 
+@given(dtypes.map(np.dtype), st.integers(1, 100), st.integers(0, 999))
+def test_many_alike_columns_come_back_stacked_and_apart(dtype, rows, seed):
+    rng = np.random.default_rng(seed)
+    fields = [Field(dtype, (1,) * 40), *[Field(dtype)] * 40]
+    matrices = [np.hstack([values(rng, dtype, 20 * 9).reshape(9, 20) for _ in "ab"]) for _ in "ab"]
+    parts = [[list(m.T), *([column] for column in m.T)] for m in matrices]
+    store = Store([Packer(fields).pack(part, Faults(9)) for part in parts])
+    rows = rng.integers(0, 18, rows)
+    stacked, *apart = Gatherer(fields, range(41)).gather(store.locate(rows))
+    assert stacked.tobytes() == np.hstack(apart).tobytes() == np.vstack(matrices)[rows].tobytes()
+    assert all(column.flags.c_contiguous for column in apart)
+
+
 def test_integers_are_stored_as_narrow_as_their_values_allow():
     fields = [Field(np.dtype(np.int64), (1, 1, 1, 1))]
     pieces = [np.array([[0], [top]]) for top in (0, 255, -129, 2**24 - 1)]

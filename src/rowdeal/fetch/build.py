@@ -76,6 +76,7 @@ def progress(job: Job) -> Iterator[Callable[[int], object]]:
             yield advance
     finally:
         pa.default_memory_pool().release_unused()
+        pa.system_memory_pool().release_unused()
 
 
 def build_in_memory(job: Job, limit: int) -> Store:

@@ -111,8 +111,18 @@ def _column(
 
 
 @kernel
-def gather(addresses: np.ndarray, kinds: np.ndarray, layouts: np.ndarray, jobs: np.ndarray) -> None:
-    """Deliver slots of the fixed part. A job is (slot, values, size, address, bytes a row)."""
+def gather(
+    addresses: np.ndarray,
+    kinds: np.ndarray,
+    layouts: np.ndarray,
+    jobs: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    """Deliver slots of the fixed part.
+
+    A job is (slot, values, size, offset in the row, bytes a row, target, matrix of that target),
+    and a target is (address, bytes between its matrices).
+    """
     total, table = len(addresses), np.int64(layouts.ctypes.data)
     reach = min(layouts[0, FIXED], _AHEAD) - 1
     share = -(-_BLOCK // len(jobs))
@@ -135,7 +145,8 @@ def gather(addresses: np.ndarray, kinds: np.ndarray, layouts: np.ndarray, jobs: 
                 prefetch(row, reach)
                 asked = i + 1
             slot, values, size, stride = table + jobs[j, 0] * 8, jobs[j, 1], jobs[j, 2], jobs[j, 4]
-            target = jobs[j, 3] + start * stride
+            t = u64(jobs[j, 5])
+            target = targets[t, 0] + targets[t, 1] * jobs[j, 6] + jobs[j, 3] + start * stride
             if values != 1:
                 for i in range(count):
                     descriptor = load(slot, scratch[i], 8)

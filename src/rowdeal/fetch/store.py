@@ -1,5 +1,7 @@
 """Stores: segments in memory that rows are gathered from."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -10,11 +12,13 @@ from rowdeal import jit
 from rowdeal.fetch.fields import Allocate, Fetched, Field, Runs
 from rowdeal.fetch.memory import address
 from rowdeal.fetch.segment import Segment
-from rowdeal.fetch.slots import FAULT_SLOT, WIDTH, Slots
+from rowdeal.fetch.slots import FAULT_SLOT, OFFSET_SHIFT, WIDTH, Slots
 
 kernels = jit.lazy("rowdeal.fetch.gather_kernels")
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_MANY_FIELDS = 32
+_FEWEST_JOINED = 8  # below this, a loop over each row's values is slower than one for each slot
 
 
 class Located(NamedTuple):
@@ -106,44 +110,68 @@ class Gatherer:
     def __init__(self, fields: Sequence[Field], wanted: Sequence[int]) -> None:
         slots = Slots(fields)
         self._count = len(wanted)
-        self._fixed: list[tuple[int, int, np.dtype]] = []  # place in the result, width, dtype
         self._runs: list[tuple[int, int, np.dtype]] = []  # place in the result, slot, dtype
-        jobs, owners = [], []
+        alike: defaultdict[tuple[int, np.dtype], list[int]] = defaultdict(list)
         for place, index in enumerate(wanted):
-            field, first = fields[index], slots.first[index]
+            field = fields[index]
             if field.widths is None:
-                self._runs.append((place, first, field.dtype))
-                continue
-            size, width, offset = field.dtype.itemsize, sum(field.widths), 0
-            for slot in range(first, slots.first[index + 1]):
-                jobs.append((slot, slots.counts[slot], size, offset, width * size))
-                owners.append(len(self._fixed))
-                offset += slots.counts[slot] * size
-            self._fixed.append((place, width, field.dtype))
-        self._jobs = np.array(jobs, np.int64).reshape(-1, 5)
-        self._owners = np.array(owners, np.int64)
+                self._runs.append((place, slots.first[index], field.dtype))
+            else:
+                alike[sum(field.widths), field.dtype].append(place)
+        #: Fields that share one allocation: their places in the result, width and dtype. Sharing
+        #: saves calls, but a field that the caller keeps then holds all the others.
+        self._groups: list[tuple[list[int], int, np.dtype]] = []
+        for (width, dtype), places in alike.items():
+            parts = [places] if len(places) > _MANY_FIELDS else [[place] for place in places]
+            self._groups += [(part, width, dtype) for part in parts]
+        jobs = []
+        for group, (places, width, dtype) in enumerate(self._groups):
+            for member, place in enumerate(places):
+                offset, size = 0, dtype.itemsize
+                for slot in range(slots.first[wanted[place]], slots.first[wanted[place] + 1]):
+                    count = slots.counts[slot]
+                    jobs.append((slot, count, size, offset, width * size, group, member))
+                    offset += count * size
+        self._jobs = np.array(jobs, np.int64).reshape(-1, 7)
+        self._joined: tuple[bytes, np.ndarray] = b"", self._jobs
+
+    def _jobs_for(self, layouts: np.ndarray) -> np.ndarray:
+        seen, jobs = self._joined
+        if len(self._jobs) >= _FEWEST_JOINED and seen != (key := layouts.tobytes()):
+            jobs = _join_jobs(self._jobs, layouts)
+            self._joined = key, jobs
+        return jobs
 
     def gather(
         self, located: Located, allocate: Allocate = np.empty, cuts: Cuts | None = None
     ) -> list[Fetched]:
         rows = len(located.addresses)
         result: list[Fetched] = [None] * self._count
-        for place, width, dtype in self._fixed:
-            result[place] = allocate((rows, width), dtype)
-        jobs = self._jobs.copy()
-        targets = np.array([address(result[place]) for place, _, _ in self._fixed], np.int64)
-        jobs[:, 3] += targets[self._owners]
+        targets = []
+        for places, width, dtype in self._groups:
+            if len(places) == 1:
+                result[places[0]] = block = allocate((rows, width), dtype)
+            else:
+                # An odd number of cache lines apart, or all would compete for the same cache set.
+                unit = 64 // math.gcd(64, width * dtype.itemsize)
+                block = allocate((len(places), (-(-rows // unit) | 1) * unit, width), dtype)
+                for place, matrix in zip(places, block[:, :rows], strict=True):
+                    result[place] = matrix
+            targets.append((address(block), block.strides[0]))
+        jobs = self._jobs_for(located.layouts)
         if not self._runs:
-            kernels.gather(*located, jobs)
+            kernels.gather(*located, jobs, np.array(targets))
             return result
 
-        starts = allocate((len(self._runs), rows), _INT64)
-        offsets = allocate((len(self._runs), rows + 1), _INT64)
-        more = []
-        for j, (_, slot, _) in enumerate(self._runs):
-            more.append((slot + 1, 1, 8, address(starts[j]), 8))
-            more.append((slot + 2, 1, 8, address(offsets[j]) + 8, 8))
-        kernels.gather(*located, np.concatenate([jobs, more]))
+        count = len(self._runs)
+        starts, offsets = allocate((count, rows), _INT64), allocate((count, rows + 1), _INT64)
+        more = [
+            (slot + 1 + k, 1, 8, 8 * k, 8, len(targets) + k, member)
+            for member, (_, slot, _) in enumerate(self._runs)
+            for k in range(2)
+        ]
+        targets += [(address(starts), 8 * rows), (address(offsets), 8 * rows + 8)]
+        kernels.gather(*located, np.concatenate([jobs, more]), np.array(targets))
         offsets[:, 0] = 0
         if cuts is not None:
             offsets[:, 1:] = cuts.counts
@@ -157,10 +185,24 @@ class Gatherer:
         return result
 
 
+def _join_jobs(jobs: np.ndarray, layouts: np.ndarray) -> np.ndarray:
+    """One job for each long run of a matrix's slots that all layouts store alike, side by side."""
+    descriptors = layouts[:, jobs[:, 0]]
+    sizes = jobs[:, 1] * (descriptors & WIDTH) << OFFSET_SHIFT
+    follows = (descriptors[:, :-1] + sizes[:, :-1] == descriptors[:, 1:]).all(0)
+    begins = np.append(True, ~follows | (jobs[:-1, 5:] != jobs[1:, 5:]).any(1))
+    runs = np.cumsum(begins)
+    firsts = np.flatnonzero(begins | (np.bincount(runs)[runs] < _FEWEST_JOINED))
+    joined = jobs[firsts]
+    joined[:, 1] = np.add.reduceat(jobs[:, 1], firsts)
+    return joined
+
+
 def first_fault(located: Located) -> int | None:
     """The first of these rows that an encoder rejected."""
     if not (located.layouts[:, FAULT_SLOT] & WIDTH).any():
         return None
     bad = np.empty(len(located.addresses), bool)
-    kernels.gather(*located, np.array([[FAULT_SLOT, 1, 1, address(bad), 1]]))
+    job = FAULT_SLOT, 1, 1, 0, 1, 0, 0
+    kernels.gather(*located, np.array([job]), np.array([(address(bad), 0)]))
     return int(bad.argmax()) if bad.any() else None
