@@ -6,6 +6,7 @@ on several ranks, each runs them all in order, with the same folder.
 """
 
 import ast
+import faulthandler
 import functools
 import importlib
 import json
@@ -46,9 +47,9 @@ def checks_of(job, *needs, ranks=1):
             skip_without(module)
         cases = [item for item in request.session.items if getattr(item, "function", 0) is test]
         outcomes, (codes, printed) = run(tuple(item.callspec.params["check"] for item in cases))
-        for rank, outcome in enumerate(outcomes):
-            if failure := outcome.get(check, f"it did not end:\n{printed[-6000:]}"):
-                pytest.fail(f"rank {rank}: {failure}", pytrace=False)
+        failures = [outcome.get(check, f"exit {codes}:\n{printed[-3000:]}") for outcome in outcomes]
+        if any(failures):
+            pytest.fail("\n".join(f"rank {r}: {f}" for r, f in enumerate(failures)), pytrace=False)
         if request.node is cases[-1]:
             assert codes == [0] * ranks, printed[-6000:]
 
@@ -110,6 +111,7 @@ def tf_config(ports, rank):
 
 
 def _main(job, folder, *names):
+    faulthandler.enable()
     module, outcomes, (rank, ports) = importlib.import_module(job), {}, place()
     for name in names:
         Path(folder, name).mkdir(exist_ok=True)

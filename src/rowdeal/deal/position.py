@@ -67,14 +67,14 @@ class Position:
         self.pin: Place | None = None
         #: The latest pass lent since the user chose a place.
         self.lent: Lent | None = None
-        #: Something counts the steps that wrappers' passes are trained on, and moves the mark.
-        self.counted = False
+        #: From this place on, a trainer counts the steps of wrappers' passes and moves the mark.
+        self.counted: Place | None = None
         self._peeks = self._repeats = 0
 
     def __getstate__(self) -> dict[str, object]:
         mark = self._settled()
         mark = Left(mark.place) if isinstance(mark, Cursor) else mark
-        return {**self.__dict__, "mark": mark, "counted": False}
+        return {**self.__dict__, "mark": mark, "counted": None}
 
     def _settled(self) -> Mark:
         """Where the loader is if every pass that may be a peek is one."""
@@ -88,7 +88,7 @@ class Position:
             self._peeks = 0
         self.mark = Chosen(place, loaded)
         self.choices += 1
-        self.pin, self.lent, self.counted = None, None, False
+        self.pin = self.lent = self.counted = None
 
     def choose_epoch(self, epoch: int) -> None:
         self._choose_epoch(epoch)
@@ -136,6 +136,8 @@ class Position:
                     "had its order. Call set_epoch before every pass, or seek(epoch) once.",
                     stacklevel=2,
                 )
+        if start is None and self.counted:
+            start = self.counted if self.lent is None else Place(self.lent.start.epoch + 1)
         deal = plan.deal(start or self.next_pass())
         self.lent = Lent(deal.place(deal.schedule.first))
         if not self.counted:

@@ -100,7 +100,7 @@ class _Callback:
         peek = position.lent if position.lent is not self._seen else None
         start = position.own_pass() if peek is None else peek.start
         position.choose(start)
-        position.counted = True
+        position.counted = start
         deal = self._owner._plan().deal(start)
         self._trained = Cursor(deal, deal.steps.start, None)
         self._whole_epochs = self.params.get("steps") == len(self._owner)
@@ -118,7 +118,7 @@ class _Callback:
 
     def on_train_end(self, logs: Any = None) -> None:
         position = self._owner._position
-        position.counted, self._seen = False, position.lent
+        position.counted, self._seen = None, position.lent
 
     def _advanced(self) -> Cursor:
         deal: Deal = self._trained.deal

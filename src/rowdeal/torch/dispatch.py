@@ -33,8 +33,11 @@ def accelerate_wrapper() -> Any:
 
 def processes(wrapper: Any) -> int:
     """How many processes the wrapper dispatches to."""
-    dispatches = type(wrapper).__name__ == "DataLoaderDispatcher"
-    return wrapper.state.num_processes if dispatches else 1
+    if type(wrapper).__name__ != "DataLoaderDispatcher":
+        return 1
+    from accelerate import PartialState
+
+    return PartialState().num_processes
 
 
 def check(wrapper: Any, plan: Plan, place: Place, layout: Layout) -> None:

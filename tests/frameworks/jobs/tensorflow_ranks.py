@@ -13,7 +13,9 @@ STRATEGY = tf.distribute.MultiWorkerMirroredStrategy()
 
 @tf.function
 def gather(rows):
-    return STRATEGY.gather(rows, axis=0)
+    """The step's rows on all workers. TensorFlow's own gather crashes on empty batches."""
+    counts = STRATEGY.run(lambda rows: tf.reduce_sum(tf.one_hot(rows, ROWS), 0), (rows,))
+    return tf.repeat(tf.range(ROWS), tf.cast(STRATEGY.reduce("SUM", counts, None), tf.int32))
 
 
 def assert_dealt_once(distributed):

@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -14,7 +15,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, default_collate
 
 import rowdeal
-from rowdeal.torch import Dataset
+from rowdeal.torch import Dataset, Loader
 
 multiprocessing.set_forkserver_preload(["rowdeal.torch", "numba"])
 FEATURES, LABELS = np.arange(ROWS * 3, dtype=np.float32).reshape(-1, 3), np.arange(ROWS)
@@ -156,3 +157,18 @@ def check_hugging_faces_trainer_trains_and_resumes(folder):
     assert whole[:7] != whole[7:]
     seen = []
     assert torch.equal(train(os.fspath(folder / "checkpoint-9")), weight) and seen == whole[9:]
+
+
+def check_accelerate_on_one_process_deals_and_resumes_a_loader(folder):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def prepared(workers=0, **options):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+        return accelerator.prepare(DataLoader(Loader(LABELS, 4), None, num_workers=workers))
+
+    for wrapped in (prepared(), prepared(2), prepared(dispatch_batches=False)):
+        assert [lists(wrapped), lists(wrapped)] == [job_data.epoch(0, 4), job_data.epoch(1, 4)]
+    wrapped, resumed = (prepared(use_stateful_dataloader=True) for _ in range(2))
+    head = lists(itertools.islice(wrapped, 5))
+    resumed.load_state_dict(wrapped.state_dict())
+    assert head + lists(resumed) == job_data.epoch(0, 4)

@@ -143,6 +143,7 @@ def prepared(loader, workers=0, **options):
 
 
 def check_accelerate_deals_every_row_once(folder):
+    os.environ["WORLD_SIZE"] = "2"  # Lightning removes it
     bare = Accelerator(cpu=True).prepare(ids())
     assert_dealt_once([lists(bare), lists(bare)])
     for last, rows in [("keep", ROWS), ("drop", 48)]:
