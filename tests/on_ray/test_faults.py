@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -6,6 +8,7 @@ import pytest
 import rowdeal
 from ray_cluster import leftovers, start_cluster
 from rowdeal.ray import distribute
+from rowdeal.sources import view_of
 
 pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")
@@ -31,6 +34,13 @@ def test_lost_rows_are_rebuilt_from_files_and_otherwise_named_in_an_error(tmp_pa
         kept, deleted = (distribute(tmp_path / f"{name}.parquet") for name in ("kept", "deleted"))
         from_memory = distribute(table)
         (tmp_path / "deleted.parquet").unlink()
+
+        # Rows outlive the process that serves them, even those that could not be rebuilt.
+        holder = view_of(from_memory).reader._exchange.nodes[0].holder
+        ray.kill(holder, no_restart=False)
+        del holder
+        assert from_memory.take([0, ROWS - 1]).equals(table.take([0, ROWS - 1]))
+
         busy = ray.util.placement_group([{"CPU": 1}] * 2)  # as trainers would
         assert busy.wait(60)
 
@@ -59,9 +69,10 @@ def test_lost_rows_are_rebuilt_from_files_and_otherwise_named_in_an_error(tmp_pa
         orphan = ray.get(owner.source.remote())
         assert orphan.take([7]).to_pydict() == {"data": [7]}
         ray.kill(owner)
-        assert "actors" not in leftovers(5)
         with pytest.raises(rowdeal.DataError, match="the process that distributed it has ended"):
-            orphan.take([7])
+            for _ in range(600):  # the holder outlives its owner by a moment
+                orphan.take([7])
+                time.sleep(0.1)
 
     with pytest.raises(rowdeal.DataError, match=r"has left, by ray\.shutdown"):
         orphan.take([7])

@@ -23,8 +23,8 @@ from rowdeal.threads import Stop
 
 kernels = jit.lazy("rowdeal.fetch.spill_kernels")
 
-#: How often a task runs again because its node or its result was lost.
-RETRIES = 8
+#: How often a task is tried again. Tries are used up, seconds apart, until Ray notices a lost node.
+RETRIES = 64
 _INLINE_BYTES = 64 << 10  # Ray sends smaller arguments with the call
 _POLL_SECONDS = 0.1
 # ray.shutdown() holds it. A loader's thread that calls Ray meanwhile would crash the process.

@@ -23,6 +23,7 @@ from rowdeal.threads import Stop, run_all
 _FULL = 0.8  # of a node's object store; the windows need the rest
 _MOST_THREADS = 16  # of a holder for each purpose: more would only wait for its GIL
 _MOST_AT_ONCE = 1024
+_PLACINGS = 5
 
 NodeInfo = dict[str, Any]
 
@@ -108,7 +109,7 @@ def _settle(holders: list[Any], nodes: list[NodeInfo], label: str) -> None:
     Ray's scheduler hears of a new node a little after `ray.nodes()` lists it, and until then takes
     it for lost.
     """
-    for _ in range(RETRIES):
+    for _ in range(_PLACINGS):
         homes = results([holder.node.remote() for holder in holders], label, Stop())
         strays = [index for index, home in enumerate(homes) if home != nodes[index]["NodeID"]]
         if not strays:
