@@ -1,7 +1,6 @@
 """Splits, weights, mixtures and packing."""
 
 import glob
-import itertools
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -127,6 +126,9 @@ def lancedb_rate(workers: int) -> float:
 
     table = lancedb.connect(tokens_lancedb()).open_table("tokens")
     splits = max(workers, 1)
+    # Its iterator hangs if it ends with documents unread. So the budget has room for all, the
+    # padding counts as tokens, and the epoch runs to its end.
+    tokens = int(np.load(f"{tokens_flat()}/offsets.npy")[-1]) + len(table)
     dataset = StreamingDataset(
         table,
         num_splits=splits,
@@ -135,11 +137,15 @@ def lancedb_rate(workers: int) -> float:
         pack_sequences=LENGTH,
         eos_id=SEPARATOR,
         pad_id=-1,
-        blocks_per_epoch=len(table) * 200 // LENGTH // splits * splits,  # none is padded
+        blocks_per_epoch=(int(tokens * 1.02) // LENGTH // splits + 8) * splits,
     )
     spawn = {"multiprocessing_context": "spawn", "persistent_workers": True} if workers else {}
-    loader = DataLoader(dataset, ROWS, num_workers=workers, **spawn)
-    return running(batch for _ in itertools.count() for batch in loader)
+    batches = iter(
+        DataLoader(dataset, ROWS, num_workers=workers, timeout=60 * bool(workers), **spawn)
+    )
+    for _ in range(splits):  # each worker has started
+        next(batches)
+    return rate(batches) * LENGTH
 
 
 @case

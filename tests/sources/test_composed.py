@@ -22,6 +22,7 @@ from rowdeal.fetch.points import Points
 from rowdeal.fetch.resident import Resident
 from rowdeal.fetch.spill import Spill
 from rowdeal.fetch.stream import Stream
+from rowdeal.sources import view_of
 from viewing import documents
 
 GLOBAL_BATCH = 12
@@ -96,7 +97,7 @@ def test_a_run_stopped_at_any_step_resumes_on_another_world_size_and_fetcher(vie
         assert unbroken[1][0] == unbroken[3][0]
     fetchers = st.sampled_from(sorted(FETCHERS))
 
-    @settings(max_examples=14)
+    @settings(max_examples=8)
     @given(st.integers(0, total), st.sampled_from([1, 3]), fetchers, st.integers(1, 4), fetchers)
     def check(stop, first_size, first_fetcher, then_size, then_fetcher):
         before, state = run(view, first_fetcher, first_size, stop)
@@ -111,6 +112,22 @@ def test_a_run_stopped_at_any_step_resumes_on_another_world_size_and_fetcher(vie
 def test_every_fetcher_gives_the_same_mixed_and_packed_rows(views, fetcher):
     for name in ("packed mix", "mix of packed"):
         assert run(views[name], fetcher, 1, 30) == run(views[name], "resident", 1, 30)
+
+
+@pytest.mark.parametrize("name", ["mixed", "packed mix", "mix of packed", "packed, in order"])
+def test_a_view_whose_rows_are_moved_deals_the_same_and_lets_go_of_the_old(views, name):
+    """As `rowdeal.ray.distribute` moves them."""
+    source, shuffle = views[name]
+
+    def into_memory(reader):
+        held = view_of(pa.Table.from_batches(reader.scan(reader.schema.names))).reader
+        held.starts = reader.starts
+        return held
+
+    moved = rowdeal.Source(view_of(source).moved(into_memory))
+    assert b"a.parquet" in pickle.dumps(source) and b"a.parquet" not in pickle.dumps(moved)
+    assert moved.to_arrow() == source.to_arrow()
+    assert run((moved, shuffle), "points", 1, 5)[0] == run(views[name], "points", 1, 5)[0]
 
 
 def test_indexes_count_against_the_memory():

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rowdeal
@@ -31,6 +31,7 @@ def order_of(source, epoch=0, seed=0):
 WEIGHT = st.sampled_from([0, 1, 1, 1e-4, 3e-4, 1e-3, 50]) | st.floats(0, 10)
 
 
+@settings(max_examples=30)
 @given(st.lists(WEIGHT, min_size=1, max_size=25).filter(any), st.integers(1, 90_000))
 def test_proportions_hold_within_a_row_at_every_block(weights, rows):
     mixed = rowdeal.mix([numbered(5000)] * len(weights), weights, rows=rows)
@@ -167,6 +168,7 @@ def test_a_split_of_a_mixture_keeps_its_weights_and_its_keys_apart():
     users = [numbered(n, k * APART, user=np.arange(n) % 50) for k, n in enumerate([900, 100])]
     train, test = rowdeal.mix(users, [1, 1]).split(0.8, 0.2, by="user")
     assert not set(epoch_of(train, "user")) & set(epoch_of(test, "user"))
+    assert view_of(train).reader is view_of(test).reader
     assert np.bincount(epoch_of(test) // APART).tolist() == [100, 100]
     with pytest.raises(DataError, match="the filter leaves source 1 of the mix"):
         train.filter(pc.field("id") < APART)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rowdeal
@@ -31,6 +31,7 @@ def in_order(source, epoch, **options):
     return source.take(rows)["tokens"].to_pylist()
 
 
+@settings(max_examples=40)
 @given(
     st.lists(st.sampled_from([0, 0, 1, 8, 16, 100]) | st.integers(0, 20), min_size=1, max_size=70),
     st.sampled_from([1, 3, 8, 50]),

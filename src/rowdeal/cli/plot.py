@@ -25,14 +25,14 @@ def draw(plan: Plan, buffer: int | None, file: Path) -> None:
     if view.packer is not None:
         view = view.packer.documents
     order, rows = view.order(plan.shuffle, plan.seed, 0, plan.lanes), len(view)
-    buffer = buffer or min(10_000, rows // 10 + 1)
+    buffer = buffer or min(10_000, -(-rows // 10))
 
     def sample(size: int) -> np.ndarray:
         return np.sort(np.random.default_rng(0).choice(size, min(size, _POINTS), replace=False))
 
     ours, theirs = sample(order.size), sample(rows)
     panels = {
-        f"shuffle={plan.shuffle}": (ours, order.rows(ours)),
+        f"shuffle={plan.shuffle}".replace(", lanes=None", ""): (ours, order.rows(ours)),
         f"a buffer of {buffer:,} rows": (theirs, buffered(theirs, rows, buffer)),
     }
     figure = need("matplotlib.figure", "plot").Figure((10, 4.6), layout="constrained")

@@ -105,7 +105,7 @@ def finish(value: Any, rows: int | None, converter: Converter | None, path: str 
         _check_rows(len(value.offsets) - 1, rows, path)
         if converter is None:
             return Ragged(*(finish(part, None, None) for part in value))
-        held = (converter.hold(np.require(part, requirements="CW"), path) for part in value)
+        held = (converter.hold(np.require(part, requirements=["C", "W"]), path) for part in value)
         return converter.convert([Ragged(*held)])[0]
     if isinstance(value, tuple):
         parts = [finish(v, rows, converter, f"{path}[{i}]") for i, v in enumerate(value)]
@@ -116,7 +116,7 @@ def finish(value: Any, rows: int | None, converter: Converter | None, path: str 
         _check_rows(len(value) if isinstance(value, list) else value.shape[0], rows, path)
     if not isinstance(value, np.ndarray):
         return value
-    value = np.require(value, requirements="CW")
+    value = np.require(value, requirements=["C", "W"])
     return value if converter is None else converter.arrays([converter.hold(value, path)])[0]
 
 

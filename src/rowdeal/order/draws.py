@@ -51,7 +51,7 @@ class ByWeight(Draw):
         self._unit, ring = 1 << 61 - size.bit_length(), kernels.RING
         weights /= weights.max()
         # Unlike NumPy's sum, this one is the same on every processor.
-        weights *= size * self._unit / math.fsum(weights.data)  # type: ignore[arg-type]
+        weights *= size * self._unit / math.fsum(weights.data)
         edges = np.zeros(size + -size % ring + 1, np.int64)
         edges[1 : size + 1] = np.rint(weights, out=weights)
         np.cumsum(edges, out=edges)

@@ -1,6 +1,7 @@
 """`rowdeal.mix`: the rows of several sources, in fixed proportions."""
 
 import copy
+import functools
 import hashlib
 import json
 import math
@@ -31,17 +32,22 @@ class Joined(Derived):
     """The rows of several views, one after another. A reader that they share is stored once."""
 
     def __init__(self, parts: Sequence[View], columns: Sequence[str] | None = None) -> None:
-        self.parts = list(parts)
-        self.starts = np.cumsum([0, *map(len, parts)])
         readers = list({id(part.reader): part.reader for part in parts}.values())
         super().__init__(readers[0] if len(readers) == 1 else ChainReader(readers, columns))
         firsts = dict(zip(map(id, readers), np.cumsum([0, *map(len, readers)]), strict=False))
+        #: Where each part's stored rows start among those of `reader`.
         self._firsts = [int(firsts[id(part.reader)]) for part in parts]
-        self._plain = len(readers) == len(parts) and all(p.table is p.reader for p in parts)
+        self._set_parts(parts)
+
+    def _set_parts(self, parts: Sequence[View]) -> None:
+        self.parts = list(parts)
+        self.starts = np.cumsum([0, *map(len, parts)])
+        self.whole = all(part.whole for part in parts)
+        in_place = self._firsts == self.starts[:-1].tolist()
+        self._plain = in_place and all(part.table is part.reader for part in parts)
         self._table = self.reader
         if not self._plain:
             self._table = ChainReader([part.table for part in parts], self.schema.names)
-        self.whole = all(part.whole for part in parts)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -64,22 +70,19 @@ class Joined(Derived):
 
     def moved(self, move: Callable[[Reader], Reader]) -> Self:
         view = super().moved(move)
+
         # No part may keep its old reader, whose rows would travel with every copy of the view.
-        links = {
-            first: LinkReader(view.reader, first, first + len(part.reader))
-            for part, first in zip(self.parts, self._firsts, strict=True)
-            if part.reader is not self.reader
-        }
-        view.parts = _onto(self.parts, [links.get(first, view.reader) for first in self._firsts])
-        view._table = view.reader if self._plain else ChainReader([p.table for p in view.parts])
+        @functools.cache
+        def stretch(first: int, rows: int) -> Reader:
+            if rows == len(view.reader):
+                return view.reader
+            return LinkReader(view.reader, first, first + rows)
+
+        def move_part(part: View, first: int) -> View:
+            return part.moved(lambda own: stretch(first, len(own)))
+
+        view._set_parts(list(map(move_part, self.parts, self._firsts)))
         return view
-
-
-def _onto(parts: Sequence[View], readers: Sequence[Reader]) -> list[View]:
-    def moved(part: View, reader: Reader) -> View:
-        return part.moved(lambda _: reader)
-
-    return list(map(moved, parts, readers))
 
 
 class Mix(Joined):
@@ -90,10 +93,13 @@ class Mix(Joined):
             if not len(part):
                 raise DataError(f"source {number} of the mix, {part.reader.name(0)}, has no rows")
         self.packer = _shared_packer(parts)
+        self._proportions = Proportions(shares, rows or sum(map(len, parts)))
         super().__init__(parts)
-        self.whole &= bool(shares.all())
-        self._proportions = Proportions(shares, rows or len(self))
         self._cycle_starts: Memo[list[int]] = Memo(4 * len(parts))
+
+    def _set_parts(self, parts: Sequence[View]) -> None:
+        super()._set_parts(parts)
+        self.whole &= bool(self._proportions.totals.all())
 
     @property
     def nbytes(self) -> int:
@@ -163,11 +169,15 @@ class Mix(Joined):
     def moved(self, move: Callable[[Reader], Reader]) -> Self:
         if self.packer is None:
             return super().moved(move)
-        view = copy.copy(self)
         documents = self.packer.documents.moved(move)
         assert isinstance(documents, Joined)
-        Joined.__init__(view, _onto(self.parts, [part.reader for part in documents.parts]))
-        view.packer, view.whole = replace(self.packer, documents=documents), self.whole
+
+        def move_part(part: View, own: View) -> View:
+            return part.moved(lambda _: own.reader)
+
+        view = copy.copy(self)
+        Joined.__init__(view, list(map(move_part, self.parts, documents.parts)))
+        view.packer = replace(self.packer, documents=documents)
         return view
 
     def select(self, selection: Selection, step: str) -> View:
@@ -182,7 +192,10 @@ class Mix(Joined):
                 )
             parts.append(part.select(own, step))
         rows = max(self._proportions.size * len(selection) // len(self), 1)
-        return Mix(parts, self._proportions.shares, rows)
+        view = copy.copy(self)  # with this reader, so that the two share a store
+        view._proportions = Proportions(self._proportions.shares, rows)
+        view._set_parts(parts)
+        return view
 
 
 def _shared_packer(parts: Sequence[View]) -> Packer | None:

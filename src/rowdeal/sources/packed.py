@@ -9,7 +9,6 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -244,8 +243,10 @@ def _separators(separator: Any, columns: list[str], kinds: list[pa.DataType]) ->
     found = {}
     for name, kind in zip(columns, kinds, strict=True):
         value = separator[name]
-        if not isinstance(value, Real | np.bool_):
-            raise TypeError(f"separator must be a number, or a dict of them, not {value!r:.100}")
+        if np.ndim(value) or np.array(value).dtype.kind not in "biuf":
+            raise TypeError(
+                f"separator must be a number of up to 64 bits, or a dict of them: {value!r:.100}"
+            )
         with np.errstate(all="ignore"):
             found[name] = np.array(value).astype(kind.to_pandas_dtype()).item()
         if found[name] != value and not (pa.types.is_floating(kind) and np.isfinite(found[name])):

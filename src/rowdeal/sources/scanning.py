@@ -73,7 +73,7 @@ def find_classes(reader: Reader, name: str, null: str | None) -> tuple[np.ndarra
     classes = np.empty(len(reader), np.uint32)
     batches = scan_columns(reader, [name], encode)
     values = pa.concat_arrays([distinct for _, distinct in batches])
-    ranks = np.from_dlpack(pc.rank(values, tiebreaker="dense")) - np.uint64(1)
+    ranks = np.from_dlpack(pc.rank(values, tiebreaker="dense")).astype(np.int64) - 1
     count, at = int(ranks.max()) + 1, 0
     for rows, distinct in batches:
         classes[at : at + rows] = ranks[classes[at : at + rows]]

@@ -86,7 +86,7 @@ def _fill(counts: np.ndarray, size: int, most: int) -> np.ndarray:
         return taken
 
     inside, outside = np.flatnonzero(taken)[::-1], np.flatnonzero(~taken)
-    smallest = counts[outside].argmin()
+    smallest = int(counts[outside].argmin())
     outside[[0, smallest]] = outside[[smallest, 0]]
     inside = inside[: max(_POOL // 2, _POOL - len(outside))]
     pool = np.concatenate([inside, outside[: _POOL - len(inside)]])
