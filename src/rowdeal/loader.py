@@ -56,6 +56,11 @@ class Loader:
         threads: by default, this process's share of the cores.
     """
 
+    _pid: int
+    _prefetcher: Prefetcher | None
+    _release: "weakref.finalize[Any, Any] | None"
+    _facts: dict[str, Any]
+
     def __init__(
         self,
         source: Any,
@@ -337,9 +342,8 @@ class Loader:
         target = self._target() if self._transform is None else Target()
         self._bound = self._layout(self._columns, self._view, target)
         self._pid, self._meter = os.getpid(), Meter()
-        self._prefetcher: Prefetcher | None = None
-        self._release: weakref.finalize[Any, Any] | None = None
-        self._facts: dict[str, Any] = {"fetcher": None, "reason": None, "threads": None}
+        self._prefetcher = self._release = None
+        self._facts = {"fetcher": None, "reason": None, "threads": None}
 
     def __getstate__(self) -> dict[str, Any]:
         local = ("_bound", "_meter", "_prefetcher", "_release")

@@ -67,6 +67,7 @@ class Feed:
             tail = batches.take(0).filter(plain(lambda *_: True)).repeat()
             batches = batches.concatenate(tail).take(self.steps * len(self._dealers))
         options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False  # the loader's threads do that
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         return batches.with_options(options)
 

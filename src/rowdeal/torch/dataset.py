@@ -1,5 +1,6 @@
 """Random access to any source, for PyTorch's samplers and for trainers that ask for rows."""
 
+import math
 import operator
 import sys
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,9 @@ from rowdeal.torch.sharing import SharedView
 from rowdeal.torch.tensors import TARGET, Tensors
 
 _TENSORS = Tensors()
+#: Up to this size the rows are also kept as they are delivered: a fetcher takes longer to start
+#: than NumPy takes to index a few rows.
+_SMALL_BYTES = 32 << 20
 
 
 class Dataset(data.Dataset):
@@ -49,12 +53,23 @@ class Dataset(data.Dataset):
         self._shared: SharedView | None = None
         self._bind()
         self._open()  # now, so that forked workers share the store
+        if self._is_small():
+            self._arrays = [values[0] for values in self._deliver(np.arange(self._length), 0)]
 
     def _bind(self) -> None:
         target = TARGET if self._transform is None else Target()
         self._layout = layout = Layout(self._columns, self._view, target)
         self._random = self._transform is not None or any(o.random for o in layout.outputs)
         self._fetcher: Direct | None = None
+        self._arrays: list[np.ndarray] | None = None
+
+    def _is_small(self) -> bool:
+        signatures = [output.signature for output in self._layout.outputs]
+        if any(s.ragged or None in s.shape or s.dtype.kind == "O" for s in signatures):
+            return False
+        row_bytes = sum(s.dtype.itemsize * math.prod(n or 1 for n in s.shape) for s in signatures)
+        steady = not any(output.random for output in self._layout.outputs)
+        return steady and self._length * row_bytes <= _SMALL_BYTES
 
     def _open(self) -> Direct:
         worker = data.get_worker_info()
@@ -107,33 +122,38 @@ class Dataset(data.Dataset):
     def _outside(self, row: int) -> IndexError:
         return IndexError(f"there is no row {row}: the source has {self._length:,} rows")
 
-    def _batch(self, rows: np.ndarray) -> Any:
-        fetcher, layout, count = self._fetcher or self._open(), self._layout, len(rows)
+    def _deliver(self, rows: np.ndarray, seed: int) -> list[list[Any]]:
+        if self._arrays is not None:
+            return [[array.take(rows, 0)] for array in self._arrays]
+        fetcher, count = self._fetcher or self._open(), len(rows)
         stored, job = self._view.locate(rows), fetcher.job
-        # DataLoader seeds this generator in each worker and epoch, and trainers save its state.
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if self._random else 0
 
         def place(index: int) -> str:
             return job.reader.place(int(stored[index]))
 
         chunk = Chunk(rows, [0, count], count, seed, 0, np.empty, place, job.meter.count)
-        values = layout.deliver(fetcher.fetch(stored, 0, np.empty), chunk)
+        return self._layout.deliver(fetcher.fetch(stored, 0, np.empty), chunk)
+
+    def _batch(self, rows: np.ndarray) -> Any:
+        # DataLoader seeds this generator in each worker and epoch, and trainers save its state.
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if self._random else 0
+        layout, values = self._layout, self._deliver(rows, seed)
         if self._transform is None:
             return layout.assemble(list(map(_TENSORS.convert, values)))[0]
         batch = self._transform(layout.assemble(values)[0], np.random.default_rng(seed))
-        return finish(batch, count, _TENSORS)
+        return finish(batch, len(rows), _TENSORS)
 
     def __repr__(self) -> str:
         return f"<rowdeal.torch.Dataset of {self._length:,} rows>"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_layout": None, "_fetcher": None, "_shared": None}
+        state = vars(self) | dict.fromkeys(["_layout", "_fetcher", "_arrays", "_shared"])
         if callers.worker_starter() is not None:
             state["_view"] = self._shared = self._shared or SharedView(self._view)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._bind()
 
 

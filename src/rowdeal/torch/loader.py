@@ -164,7 +164,13 @@ class Loader(loader.Loader, IterableDataset):
             plan, position = self._plan(), notes.position
             if start is None and not self._passes and own.pin != position.pin:
                 start = own.pin
-            if plan.ranks.world_size > 1 and plan.shuffle and not (start or position.pin):
+            counts = plan.shuffle and not (start or position.pin)
+            if counts and self._ticket.indirect:
+                raise RuntimeError(
+                    "persistent workers cannot count the epochs of a loader inside another data "
+                    "set: call loader.set_epoch(epoch) before each pass"
+                )
+            if counts and plan.ranks.world_size > 1:
                 raise RuntimeError(
                     "DataLoader workers on several ranks need loader.set_epoch(epoch) before each "
                     "pass, or one rank's peek would put it in another epoch than the rest. Under "
@@ -196,7 +202,7 @@ class Loader(loader.Loader, IterableDataset):
 
     @_position.setter
     def _position(self, position: Position) -> None:
-        vars(self)["_position"] = position
+        self.__dict__["_position"] = position
 
     def _own_board(self) -> Board | None:
         return self._board if self._board and self._board.owner == os.getpid() else None
@@ -206,6 +212,8 @@ class Loader(loader.Loader, IterableDataset):
             with board.notes() as notes:
                 notes.position, notes.news = vars(self)["_position"], False
                 notes.saved_lanes = self._saved_lanes
+                if notes.position.pin is not None and notes.position.lent is None:
+                    notes.passes = {}  # a worker that missed one of them must not join it now
 
     def _posting(self, batches: Iterator[Any]) -> Iterator[Any]:
         try:
@@ -252,7 +260,8 @@ class Loader(loader.Loader, IterableDataset):
         try:
             plan = self._plan()
             self._check_agreement(plan)
-            self._ticket = Ticket(number, plan.ranks)
+            indirect = iterator._persistent_workers and iterator._dataset is not self
+            self._ticket = Ticket(number, plan.ranks, indirect)
         except Exception as error:  # Python would only print it, and go on to fork
             self._ticket = Ticket(number, error)
 

@@ -64,6 +64,8 @@ class Ticket(NamedTuple):
     iterator: int
     #: Or the error that finding and checking them raised.
     ranks: Ranks | Exception
+    #: The workers persist, and another data set decides whether a pass reaches the loader.
+    indirect: bool = False
 
 
 def number_of(iterator: Any) -> int:

@@ -51,17 +51,19 @@ def check_a_large_id_never_wraps(folder):
 
 def check_batches_that_are_kept_never_change(folder):
     data = np.arange(2_000_000, dtype=np.int32).reshape(-1, 20)
-    loader = Loader(data, 512)
-    for number, batches in enumerate([list(loader) for _ in range(3)]):
-        rows = flat(epoch(number, 512, len(data)))
-        np.testing.assert_array_equal(np.concatenate(batches), data[rows])
+    for size in (512, 99):  # shared with the loader's memory, and copied
+        loader = Loader(data, size)
+        for number, batches in enumerate([list(loader) for _ in range(3)]):
+            assert all(isinstance(batch, jax.Array) for batch in batches)
+            rows = flat(epoch(number, size, len(data)))
+            np.testing.assert_array_equal(np.concatenate(batches), data[rows])
 
 
 def check_arrays_arrive_where_they_are_asked_for(folder):
     device = jax.devices()[3]
     assert next(iter(Loader(IDS, 4, sharding=device)))["id"].devices() == {device}
     with jax.default_device(device):
-        assert next(iter(Loader(IDS, 4)))["id"].devices() == {device}
+        assert all(batch["id"].devices() == {device} for batch in Loader(IDS, 1))
     both = NamedSharding(MESH, PartitionSpec("data", "model"))
     for on_host in (True, False):  # the second is the route to an accelerator
         with mock.patch("rowdeal.jax._Spread.on_host", return_value=on_host):

@@ -102,6 +102,8 @@ def check_each_iterator_that_is_read_is_a_new_epoch_unless_one_is_pinned(folder)
     loader.set_epoch(9)
     next(iter(dataset))
     assert lists(dataset) == epoch(9, 4)
+    with pytest.warns(UserWarning, match="pins that epoch"):
+        assert lists(dataset.repeat(2)) == epoch(9, 4) * 2
     loader.seek(1, 11)
     assert lists(dataset) + lists(dataset) == epoch(1, 4)[11:] + epoch(2, 4)
 

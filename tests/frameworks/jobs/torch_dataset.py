@@ -53,7 +53,7 @@ def check_bad_indices_and_data_are_clear_errors(folder):
         with pytest.raises(TypeError):
             dataset[index]
     with pytest.raises(rowdeal.DataError, match=r"holes.parquet, row 20.*'n'.*fill"):
-        list(DataLoader(Dataset(job_data.with_a_null(folder), "n"), 4, num_workers=2))
+        list(DataLoader(Dataset(job_data.with_a_null(folder), ("n", "word")), 4, num_workers=2))
 
 
 def check_the_default_collate_function_gives_what_it_would_make_of_the_items(folder):

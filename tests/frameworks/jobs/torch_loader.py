@@ -1,7 +1,6 @@
 import copy
 import multiprocessing
 import pickle
-import warnings
 from itertools import islice
 
 import job_data
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from job_data import IDS, epoch, lists, table
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rowdeal
@@ -91,11 +90,6 @@ def check_a_peek_under_workers_uses_an_epoch_unless_it_is_pinned(folder):
         loader.set_epoch(5)
         next(iter(wrapped))
     assert lists(wrapped) == epoch(5, 4)[2:]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            loader._position.lend(loader._plan())
-    assert "pins that epoch" in str(caught[0].message)
 
 
 def check_workers_on_several_ranks_need_set_epoch(folder):
@@ -117,6 +111,8 @@ def check_workers_that_spill_or_outnumber_the_steps_change_no_batch(folder):
         loader = Loader(folder / "t.parquet", 1000, columns="x", memory="3MB", shuffle=shuffle)
         wanted = np.concatenate([loader.row_indices(0, step) for step in range(len(loader))])
         np.testing.assert_array_equal(torch.cat(list(wrap(loader, 2))), values[wanted])
+        loader.prepare()
+        assert loader.stats()["fetcher"] == ("spill" if shuffle is True else "stream")
     assert lists(wrap(Loader(IDS, 30, columns="id"), 3)) == epoch(0, 30)
 
 
@@ -157,6 +153,13 @@ def check_a_loader_inside_another_data_set_is_still_dealt_once(folder):
     wrapped = wrap(Doubled(lambda: loader), 2)
     for number in range(2):
         assert lists(batch // 2 for batch in wrapped) == epoch(number, 4)
+    chained = wrap(ChainDataset([ids(shuffle=False), loader]), 2, persistent_workers=True)
+    with pytest.raises(RuntimeError, match="inside another data set"):
+        list(chained)
+    for number, steps in [(4, 10), (5, 26)]:  # the first pass reaches the loader in one worker
+        loader.set_epoch(number)
+        found = lists(islice(chained, steps))
+    assert sorted(found) == sorted(epoch(0, 4, shuffle=False) + epoch(5, 4))
     made_late = wrap(Doubled(lambda: ids(shuffle=False)), 2)
     assert lists(batch // 2 for batch in made_late) == epoch(0, 4, shuffle=False)
     with pytest.raises(RuntimeError, match="cannot count epochs"):

@@ -95,14 +95,17 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(train, validate=None, resume=None, callbacks=(), **options):
-    model = Recorder()
+def trainer(callbacks=(), **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options |= {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 3, **quiet}
-    trainer = lightning.Trainer(
+    return lightning.Trainer(
         callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **options
     )
-    trainer.fit(model, train, validate, ckpt_path=resume)
+
+
+def fit(train, validate=None, resume=None, **options):
+    model = Recorder()
+    trainer(**options).fit(model, train, validate, ckpt_path=resume)
     return model
 
 
@@ -116,6 +119,13 @@ def check_lightning_deals_every_row_once_after_its_sanity_check(folder):
     assert wrapped.trained == model.trained
     with pytest.raises(RuntimeError, match="Under Lightning, return the loader itself"):
         fit(DataLoader(ids(), None, num_workers=1, multiprocessing_context="fork"))
+
+
+def check_lightning_predicts_each_ranks_rows(folder):
+    model = Recorder()
+    model.predict_step = lambda batch: batch
+    found = trainer().predict(model, ids(shuffle=False))
+    assert lists(found) == mine(0, shuffle=False)
 
 
 def check_lightning_resumes_as_the_unbroken_run_went_on(folder):
