@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 import rowdeal
 from column_data import ANY_TYPE, random_table
 from rowdeal.pandas import Loader
+from rowdeal.sources.memory import MemoryReader
 
 
 def epoch(source, batch_size, **options):
@@ -73,3 +75,37 @@ def test_any_type_has_one_dtype_and_loses_no_value(types, seed):
         assert len({str(batch[field.name].dtype) for batch in loaded}) == 1
         back = [pa.array(batch[field.name], from_pandas=True).to_pylist() for batch in loaded]
         assert [value for part in back for value in part] == table[field.name].to_pylist()
+
+
+def test_only_columns_with_a_null_are_nullable_in_every_kind_of_source(tmp_path):
+    late = [*range(9), None]
+    table = pa.table(
+        {
+            "a": range(10),
+            "late": late,
+            "f": pa.array(late, pa.float32()),
+            "flag": [True, False] * 5,
+            "b": range(10, 20),
+            "maybe": [None, *[True] * 9],
+            "s": [{"x": 1, "y": value} for value in late],
+        }
+    )
+    pq.write_table(table, tmp_path / "stats.parquet", row_group_size=4)
+    pq.write_table(table, tmp_path / "bare.parquet", row_group_size=4, write_statistics=False)
+    columns = [*table.column_names[:-1], "s.x", "s.y"]
+    expected = rowdeal.open(table.flatten()).to_pandas()
+    dtypes = "int64 Int64 float32 bool int64 boolean int64 Int64"
+    assert " ".join(map(str, expected.dtypes)) == dtypes
+    for source in (table, tmp_path / "stats.parquet", tmp_path / "bare.parquet"):
+        for step, batch in enumerate(epoch(source, 2, columns=columns)):
+            wanted = expected[2 * step : 2 * step + 2].reset_index(drop=True)
+            pd.testing.assert_frame_equal(batch, wanted)
+    valid = rowdeal.open(table).filter(pc.field("late").is_valid())
+    assert epoch(valid, 9)[0]["late"].dtype == "int64"
+
+
+def test_a_null_that_statistics_deny_is_kept(monkeypatch):
+    monkeypatch.setattr(MemoryReader, "known_nulls", lambda _, names: dict.fromkeys(names, False))
+    table = pa.table({"a": [1, 2], "b": [2**53 + 1, None], "c": [None, True]})
+    (batch,) = epoch(table, 2)
+    assert batch.to_dict("list") == table.to_pydict()

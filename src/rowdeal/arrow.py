@@ -1,14 +1,11 @@
 """Batches as Arrow record batches."""
 
-from itertools import pairwise
 from typing import Any
-
-import pyarrow as pa
 
 from rowdeal import loader
 from rowdeal.columns import Layout
 from rowdeal.columns.output import Target
-from rowdeal.columns.records import Records
+from rowdeal.columns.records import Records, Rows
 from rowdeal.sources.view import View
 
 __all__ = ["Loader"]
@@ -21,8 +18,4 @@ class Loader(loader.Loader):
     """
 
     def _layout(self, columns: Any, view: View, target: Target) -> Layout:
-        return Layout(Records(columns, _split), view, target)
-
-
-def _split(rows: pa.RecordBatch, bounds: list[int]) -> list[pa.RecordBatch]:
-    return [rows.slice(start, stop - start) for start, stop in pairwise(bounds)]
+        return Layout(Records(columns, Rows), view, target)

@@ -15,6 +15,9 @@ from rowdeal.sources.names import reach
 from rowdeal.sources.reader import Reader
 from rowdeal.sources.take import no_columns
 
+#: A column, and the struct fields below it.
+Place = tuple[str, tuple[str, ...]]
+
 
 class Lossless(Encoder):
     """One column, or the struct field at `steps` inside it."""
@@ -78,14 +81,13 @@ def digest(array: pa.Array) -> str:
 
 def find_dictionaries(
     reader: Reader,
-    places: Sequence[tuple[str, tuple[str, ...]]] | None = None,
+    places: Sequence[Place] | None = None,
     start: int = 0,
     stop: int | None = None,
 ) -> dict[Path, pa.Array]:
     """One dictionary for each dictionary type, with all its values in order of first appearance.
 
-    `places` are columns, each with the struct fields below it; None means all columns. It reads
-    those that hold a dictionary, and nothing if none does.
+    None for `places` means all columns. It reads those that hold a dictionary, if any does.
     """
     found: dict[Path, list[pa.Array]] = {}
     wanted = []
@@ -104,6 +106,23 @@ def find_dictionaries(
                     if sum(map(len, seen[1:-1])) > len(seen[0]):
                         seen[:-1] = [merge_dictionaries(seen[:-1], path, reader.name(0))]
     return {path: merge_dictionaries(seen, path, reader.name(0)) for path, seen in found.items()}
+
+
+def find_nulls(reader: Reader, places: Sequence[Place]) -> set[Place]:
+    """Those that hold a null. Where the reader cannot tell, each is read up to its first."""
+    tops = list(dict.fromkeys(top for top, steps in places if not steps))
+    known = reader.known_nulls(tops) if tops else {}
+    found = {(top, steps) for top, steps in places if not steps and known.get(top)}
+    left, at = [(top, steps) for top, steps in places if steps or top not in known], 0
+    while left and at < len(reader):
+        for batch in reader.scan(list(dict.fromkeys(top for top, _ in left)), at):
+            at += batch.num_rows
+            if new := {p for p in left if reach(batch.column(p[0]), p[1]).null_count}:
+                found, left = found | new, [place for place in left if place not in new]
+                # Starting anew without those columns costs a seek, so it has to spare a good part.
+                if len(new) >= len(left):
+                    break
+    return found
 
 
 def has_dictionary(type: pa.DataType) -> bool:

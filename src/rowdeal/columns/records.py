@@ -1,14 +1,15 @@
 """Whole rows as Arrow record batches, for the Arrow and pandas loaders."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rowdeal.columns import buffers
+from rowdeal.columns.alike import Alike, is_plain
 from rowdeal.columns.codec import Lossless, find_dictionaries, slice_fields
 from rowdeal.columns.column import Column
 from rowdeal.columns.layout import by_name
@@ -19,15 +20,12 @@ from rowdeal.errors import DataError
 from rowdeal.fetch.fields import Fetched
 from rowdeal.sources.view import View
 
-#: split(rows, bounds): the batches rows[bounds[i]:bounds[i + 1]], in the form that users get.
-Split = Callable[[pa.RecordBatch, list[int]], list[Any]]
-
 
 class Records(Spec):
     """`columns` is None, a name, a list of names, or a dict of names and specs."""
 
-    def __init__(self, columns: Any, split: Split) -> None:
-        self._columns, self._split = columns, split
+    def __init__(self, columns: Any, form: "type[Rows]") -> None:
+        self._columns, self._form = columns, form
 
     def bind(self, view: View, target: Target) -> Output:
         columns = view.schema.names if self._columns is None else self._columns
@@ -40,40 +38,77 @@ class Records(Spec):
                     "a table is flat: columns must be a list of names, or a dict from strings to "
                     f"names and specs, and cannot hold {key!r}: {entry!r}"
                 )
-        return _Records(named, view, target, self._split)
+        return self._form(named, view, target)
 
 
-class _Records(Output):
+class Rows(Output):
+    """Record batches. Plain columns of one type are a group, and each other column is a part."""
+
     signature = Signature(np.dtype(object))
+    #: Each group arrives as one matrix.
+    matrix = False
 
-    def __init__(self, named: Mapping[str, Any], view: View, target: Target, split: Split) -> None:
-        self._split = split
-        stored = {key: Column(view, name) for key, name in named.items() if isinstance(name, str)}
-        computed = {
-            key: _Computed(key, spec.bind(view, target), view)
-            for key, spec in named.items()
-            if key not in stored
-        }
-        places = list(dict.fromkeys((column.top, column.path) for column in stored.values()))
-        dictionaries = find_dictionaries(view.reader, places)
-        self._parts = [
-            _Stored(key, stored[key], view, dictionaries) if key in stored else computed[key]
-            for key in named
-        ]
-        self.encoders = [encoder for part in self._parts for encoder in part.encoders]
-        self.marks_padding = any(part.marks_padding for part in self._parts)
+    def __init__(self, named: Mapping[str, Any], view: View, target: Target) -> None:
+        stored: dict[int, Column] = {}
+        parts: dict[int, _Part] = {}
+        fields = []
+        for place, (key, entry) in enumerate(named.items()):
+            if isinstance(entry, str):
+                column = stored[place] = Column(view, entry)
+                field = pa.field(key, column.type) if column.path else view.schema.field(column.top)
+                fields.append(field.with_name(key))
+            else:
+                parts[place] = _Computed(key, entry.bind(view, target), view)
+                fields.append(parts[place].field)
         # Metadata such as pandas's describes columns by name, so it must not reach other ones.
         names = set(view.schema.names)
         reused = any(key in names and entry != key for key, entry in named.items())
         metadata = None if reused else view.schema.metadata
-        self._schema = pa.schema([part.field for part in self._parts], metadata)
+
+        groups: dict[int, dict[int, Column]] = {}
+        for place in self._plain(view, stored, pa.schema(fields, metadata)):
+            if not stored[place].path:
+                groups.setdefault(stored[place].type.id, {})[place] = stored[place]
+        #: The places of each group's columns in the batch, and its encoder.
+        self.groups: list[tuple[np.ndarray, Alike]] = []
+        for group in groups.values():
+            columns = list(map(stored.pop, group))
+            alike = Alike([column.top for column in columns], columns[0].type, self.matrix)
+            self.groups.append((np.array(list(group)), alike))
+        places = list(dict.fromkeys((column.top, column.path) for column in stored.values()))
+        dictionaries = find_dictionaries(view.reader, places)
+        for place, column in stored.items():
+            parts[place] = _Stored(fields[place], column, dictionaries)
+            fields[place] = parts[place].field
+        self.parts, self.schema = list(parts.items()), pa.schema(fields, metadata)
+
+        self.encoders = [alike for _, alike in self.groups]
+        counts = [len(e.fields) for e in self.encoders] + [p.field_count for p in parts.values()]
+        self.encoders += [encoder for part in parts.values() for encoder in part.encoders]
+        self.marks_padding = any(part.marks_padding for part in parts.values())
+        self._spans = list(pairwise(accumulate(counts, initial=0)))
+        made = [place for group in (*groups.values(), parts) for place in group]
+        self._order = np.argsort(made).tolist()
+
+    def _plain(self, view: View, stored: Mapping[int, Column], schema: pa.Schema) -> list[int]:
+        """The places of the columns that may join a group."""
+        return [place for place, column in stored.items() if is_plain(column.type)]
+
+    def _batches(self, fields: Sequence[Sequence[Fetched]], chunk: Chunk) -> list[Any]:
+        """The chunk's batches, from the fields of each group and then of each part."""
+        arrays = []
+        for (_, alike), own in zip(self.groups, fields, strict=False):
+            arrays += alike.arrays(own)
+        for (_, part), own in zip(self.parts, fields[len(self.groups) :], strict=True):
+            arrays += part.deliver(own, chunk)
+        rows = pa.RecordBatch.from_arrays([arrays[i] for i in self._order], schema=self.schema)
+        if len(chunk.bounds) == 2:
+            return [rows]
+        return [rows.slice(start, stop - start) for start, stop in pairwise(chunk.bounds)]
 
     def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[Any]:
         try:
-            arrays, at = [], 0
-            for part in self._parts:
-                start, at = at, at + part.field_count
-                arrays += part.deliver(fields[start:at], chunk)
+            return self._batches([fields[start:stop] for start, stop in self._spans], chunk)
         except TooLarge as error:
             if len(chunk.bounds) == 2:
                 raise DataError(f"{chunk.place(0)}: {error}") from None
@@ -84,7 +119,6 @@ class _Records(Output):
                     slice_fields(fields, start, stop), _cut(chunk, start, stop)
                 )
             ]
-        return self._split(pa.RecordBatch.from_arrays(arrays, schema=self._schema), chunk.bounds)
 
 
 def _cut(chunk: Chunk, start: int, stop: int) -> Chunk:
@@ -104,11 +138,10 @@ class _Part(Output):
 
 
 class _Stored(_Part):
-    def __init__(self, key: str, column: Column, view: View, dictionaries: Dictionaries) -> None:
+    def __init__(self, field: pa.Field, column: Column, dictionaries: Dictionaries) -> None:
         encoder = Lossless(column.top, column.path, column.type, dictionaries)
         self.encoders, self._node = [encoder], encoder.node
-        field = pa.field(key, column.type) if column.path else view.schema.field(column.top)
-        self.field = field.with_name(key).with_type(self._node.type)
+        self.field = field.with_type(self._node.type)
 
     def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[Any]:
         return [self._node.build(iter(fields), len(chunk.rows))]

@@ -16,6 +16,7 @@ from rowdeal.fetch.stream import WINDOWS_HELD, Stream
 from rowdeal.sources.reader import Reader
 
 LARGE_ROW_BYTES = 8 << 10
+_COLUMN_BYTES = 256  # a point read makes calls for each column, so narrow ones are better packed
 #: Decoded data up to this size is quicker to decode again than to keep on disk.
 SMALL_BYTES = 64 << 20
 _STORE_SHARE = 0.85  # of the memory; decoding takes the rest
@@ -47,8 +48,9 @@ def propose(job: Job, access: Access) -> tuple[str, str]:
         return "points", "no column is read"
     if hasattr(reader, "make_fetcher"):
         return "ray", "the source lies in a Ray cluster"
+    large = max(LARGE_ROW_BYTES, _COLUMN_BYTES * len(job.recipe.columns))
     if reader.fork_safe or not access.unplanned:
-        if reader.random_access and job.row_bytes >= LARGE_ROW_BYTES:
+        if reader.random_access and job.row_bytes >= large:
             return "points", "the rows are large and can be read one by one"
         if getattr(reader, "shared", False) and job.processes > 1:
             return "points", "the workers share one copy of the rows"

@@ -27,7 +27,7 @@ class Points(Direct):
         if cuts is not None:  # a long document has many pieces, and is read once
             rows, back = np.unique(rows, return_inverse=True)
         with job.meter.reading():
-            table = job.reader.take(rows, job.recipe.columns)
+            table = job.reader.take_into(rows, job.recipe.columns, allocate)
         with job.meter.timing("decode"):
             parts, done = [], 0
             for batch in _few_batches(table):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowdeal.errors import DataError
-from rowdeal.sources.reader import Reader
+from rowdeal.sources.reader import Reader, merged_nulls
 from rowdeal.sources.take import group_rows, no_columns, take_rows
 from rowdeal.sources.unify import conform, unify
 
@@ -42,6 +42,9 @@ class ChainReader(Reader):
         if not (held and self.random_access):
             raise AttributeError("make_fetcher")
         return held[0].make_fetcher
+
+    def known_nulls(self, columns: Sequence[str]) -> dict[str, bool]:
+        return merged_nulls([member.known_nulls(columns) for member in self.members])
 
     def _member(self, partition: int) -> tuple[Reader, int]:
         k = int(np.searchsorted(self._partitions, partition, "right")) - 1

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from rowdeal.errors import DataError, unknown_column
 from rowdeal.sources.reader import Reader
 from rowdeal.sources.selection import Selection, Words, words_of
-from rowdeal.sources.take import LARGE_ROW, batches_of, take_rows, without_views
+from rowdeal.sources.take import LARGE_ROW, Allocate, batches_of, take_rows, without_views
 from rowdeal.sources.view import View
 
 _EXAMPLE = 'pyarrow.compute.field("year") >= 2020'
@@ -63,6 +63,12 @@ class FilteredReader(Reader):
 
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         return self.parent.take(self.selection.locate(rows), columns)
+
+    def take_into(self, rows: np.ndarray, columns: Sequence[str], allocate: Allocate) -> pa.Table:
+        return self.parent.take_into(self.selection.locate(rows), columns, allocate)
+
+    def known_nulls(self, columns: Sequence[str]) -> dict[str, bool]:
+        return {name: False for name, has in self.parent.known_nulls(columns).items() if not has}
 
     def name(self, partition: int) -> str:
         return self.parent.name(int(self._partitions[partition]))

@@ -1,7 +1,8 @@
 """pandas frames and series in, and Arrow tables out as pandas or NumPy with no value lost."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowdeal.errors import need
+from rowdeal.errors import DataError, need
 from rowdeal.sources.limits import check_width
 from rowdeal.sources.memory import (
     CONVERSION_ERRORS,
@@ -22,6 +23,7 @@ from rowdeal.sources.memory import (
 from rowdeal.sources.take import is_list, one_array, unwrap, without_views
 
 _DTYPE = b"rowdeal:pandas"  # field metadata: the dtype that the column had in pandas
+_MASKED = ("Int", "UInt", "Float", "boolean")
 
 
 class _SeriesColumn(Column):
@@ -36,6 +38,9 @@ class _SeriesColumn(Column):
 
     def row_bytes(self) -> float:
         return self.values.nbytes / max(len(self.values), 1)
+
+    def has_nulls(self) -> bool | None:
+        return False if isinstance(self.values, np.ndarray) else None
 
 
 class _CategoryColumn(Column):
@@ -88,21 +93,30 @@ def _series_column(name: str, series: Any) -> tuple[pa.Field, Column]:
     return pa.field(name, column.type, metadata={_DTYPE: str(dtype)}), column
 
 
-def to_pandas(table: pa.Table | pa.RecordBatch, nullable: Collection[str] | None = None) -> Any:
-    """The rows as a dataframe that owns its writable values, with no value changed.
-
-    A column that came from pandas gets its dtype back. Other integers and booleans get pandas's
-    nullable types if they are named in `nullable` (default: all that the schema allows nulls in),
-    so that every batch of a source has the same dtypes. Types that pandas lacks stay Arrow's.
-    """
+def to_pandas(table: pa.Table | pa.RecordBatch) -> Any:
+    """The rows as a dataframe that owns its writable values, with no value changed."""
     pd = need("pandas", "pandas")
-    born = _saved_dtypes((table.schema.metadata or {}).get(b"pandas"))
     columns = {}
-    for field, column in zip(table.schema, table.columns, strict=True):
-        dtype = (field.metadata or {}).get(_DTYPE, b"").decode() or born.get(field.name, "")
-        nulls = field.nullable if nullable is None else field.name in nullable
-        columns[field.name] = _pandas_values(pd, column, dtype, nulls)
+    for name, column, dtype in zip(
+        table.schema.names, table.columns, former_dtypes(table.schema), strict=True
+    ):
+        values = pandas_values(column, dtype)
+        # Given bare objects, pandas would look for another type.
+        columns[name] = (
+            pd.Series(values, dtype=object, copy=False) if values.dtype == object else values
+        )
     return pd.DataFrame(columns, index=pd.RangeIndex(table.num_rows), copy=False)
+
+
+def former_dtypes(schema: pa.Schema) -> list[str]:
+    """The dtype that each column had in pandas, or "" if it did not come from there."""
+    saved = _saved_dtypes((schema.metadata or {}).get(b"pandas"))
+    return [(f.metadata or {}).get(_DTYPE, b"").decode() or saved.get(f.name, "") for f in schema]
+
+
+def is_numpy(dtype: str) -> bool:
+    """Whether numbers or booleans with this former dtype, and no nulls, become a NumPy array."""
+    return not (dtype.startswith((*_MASKED, "object")) or dtype.endswith("[pyarrow]"))
 
 
 @lru_cache(maxsize=16)
@@ -115,15 +129,21 @@ def _saved_dtypes(metadata: bytes | None) -> dict[str, str]:
         return {}
 
 
-def _pandas_values(pd: Any, column: pa.Array | pa.ChunkedArray, dtype: str, nulls: bool) -> Any:
+def pandas_values(column: pa.Array | pa.ChunkedArray, dtype: str = "", nulls: bool = False) -> Any:
+    """A NumPy or pandas array, of the `dtype` that the column had in pandas if it came from there.
+
+    Other integers and booleans get pandas's nullable types if they have nulls, here or (`nulls`)
+    in other batches. Types that pandas lacks stay Arrow's.
+    """
+    import pandas as pd
+
     kind = column.type
     if dtype.endswith("[pyarrow]"):
         return pd.arrays.ArrowExtensionArray(column)
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         if dtype == "object":
-            return pd.Series(to_numpy(column).astype(object), dtype=object, copy=False)
-        masked = dtype.startswith(("Int", "UInt", "boolean")) if dtype else nulls
-        if not (masked or column.null_count):
+            return to_numpy(column).astype(object)
+        if is_numpy(dtype) and not (nulls or column.null_count):
             return to_numpy(column)
         masked_array = pd.arrays.BooleanArray if kind == pa.bool_() else pd.arrays.IntegerArray
         return masked_array(to_numpy(column.fill_null(pa.scalar(0).cast(kind))), _nulls(column))
@@ -147,7 +167,7 @@ def _pandas_values(pd: Any, column: pa.Array | pa.ChunkedArray, dtype: str, null
             return pd.StringDtype().__from_arrow__(column)
         return column.to_pandas().array
     if dtype == "object" or kind in (pa.binary(), pa.large_binary()):
-        return pd.Series(_objects(column), dtype=object, copy=False)
+        return _objects(column)
     return pd.arrays.ArrowExtensionArray(column)
 
 
@@ -157,12 +177,26 @@ def _categorical(pd: Any, column: pa.Array | pa.ChunkedArray) -> Any:
         if not isinstance(column.type.value_type, pa.BaseExtensionType):
             return column.to_pandas().array.copy()
         array = one_array(column)  # such as the intervals of `pd.cut`, which Arrow cannot convert
-        categories = _pandas_values(pd, array.dictionary, "", False)
+        categories = pandas_values(array.dictionary)
         codes = to_numpy(array.indices.cast(pa.int64()).fill_null(-1))
         return pd.Categorical.from_codes(codes, categories, ordered)
     except CONVERSION_ERRORS:  # pandas allows no null or repeated category
         values = column.cast(column.type.value_type)
-        return pd.Categorical(_pandas_values(pd, values, "", False), ordered=ordered)
+        return pd.Categorical(pandas_values(values), ordered=ordered)
+
+
+@contextmanager
+def convertible(where: str, field: pa.Field) -> Iterator[None]:
+    """Name the column whose type Arrow cannot take apart, as with extensions in list views."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except pa.ArrowException as error:
+        raise DataError(
+            f"{where}: column {field.name!r} is {field.type}, which Arrow cannot convert "
+            f"({error}); leave it out, or read it with to_arrow()"
+        ) from None
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from rowdeal.errors import DataError
 from rowdeal.sources.arrays import array_to_arrow, arrow_type
 from rowdeal.sources.limits import MAX_DEPTH
 from rowdeal.sources.reader import Reader, partitions_of
-from rowdeal.sources.take import Chunks, batches_of, size_of, table_of
+from rowdeal.sources.take import Allocate, Chunks, batches_of, size_of, table_of
 
 CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -32,8 +32,15 @@ class Column(ABC):
     def get(self, rows: slice | np.ndarray) -> pa.Array | pa.ChunkedArray:
         """A run of rows, or these row numbers."""
 
+    def take_into(self, rows: np.ndarray, allocate: Allocate) -> pa.Array | pa.ChunkedArray:
+        return self.get(rows)
+
     @abstractmethod
     def row_bytes(self) -> float: ...
+
+    def has_nulls(self) -> bool | None:
+        """Of integers or booleans; None if only reading them tells."""
+        return None
 
 
 class ArrowColumn(Column):
@@ -51,8 +58,14 @@ class ArrowColumn(Column):
     def get(self, rows: slice | np.ndarray) -> pa.Array | pa.ChunkedArray:
         return self.values[rows] if isinstance(rows, slice) else self._chunks.take(rows)
 
+    def take_into(self, rows: np.ndarray, allocate: Allocate) -> pa.Array | pa.ChunkedArray:
+        return self._chunks.take_into(rows, allocate)
+
     def row_bytes(self) -> float:
         return self._chunks.row_bytes
+
+    def has_nulls(self) -> bool | None:
+        return self.values.null_count > 0
 
 
 class ArrayColumn(Column):
@@ -62,13 +75,32 @@ class ArrayColumn(Column):
 
     def get(self, rows: slice | np.ndarray) -> pa.Array:
         values = self.values
-        # `take` is the faster, but it copies all of an array that is strided or unaligned.
-        if isinstance(rows, np.ndarray) and values.flags.c_contiguous and values.flags.aligned:
+        if isinstance(rows, np.ndarray) and _takes_well(values):
             return array_to_arrow(values.take(rows, axis=0))
         return array_to_arrow(values[rows])
 
+    def take_into(self, rows: np.ndarray, allocate: Allocate) -> pa.Array:
+        values = self.values
+        if (
+            type(values) is not np.ndarray
+            or values.dtype.kind not in "biuf"
+            or not _takes_well(values)
+        ):
+            return self.get(rows)
+        out = allocate((len(rows), *values.shape[1:]), values.dtype)
+        # The default mode would take into a buffer first.
+        return array_to_arrow(values.take(rows, 0, out, "clip"))
+
     def row_bytes(self) -> float:
         return self.values[:1].nbytes
+
+    def has_nulls(self) -> bool | None:
+        return bool(np.ma.is_masked(self.values))
+
+
+def _takes_well(values: np.ndarray) -> bool:
+    """`take` beats indexing, but it copies all of an array that is strided or unaligned."""
+    return values.flags.c_contiguous and values.flags.aligned
 
 
 class CastColumn(Column):
@@ -199,17 +231,26 @@ class MemoryReader(Reader):
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         return self._get(rows, len(rows), columns)
 
+    def take_into(self, rows: np.ndarray, columns: Sequence[str], allocate: Allocate) -> pa.Table:
+        return self._table(lambda column: column.take_into(rows, allocate), len(rows), columns)
+
     def name(self, partition: int) -> str:
         return self._label
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         return sum(self._columns[name].row_bytes() for name in columns)
 
+    def known_nulls(self, columns: Sequence[str]) -> dict[str, bool]:
+        return {n: has for n in columns if (has := self._columns[n].has_nulls()) is not None}
+
     def _get(self, rows: slice | np.ndarray, count: int, columns: Sequence[str]) -> pa.Table:
+        return self._table(lambda column: column.get(rows), count, columns)
+
+    def _table(self, get: Callable[[Column], Any], count: int, columns: Sequence[str]) -> pa.Table:
         arrays = []
         for name in columns:
             try:
-                arrays.append(self._columns[name].get(rows))
+                arrays.append(get(self._columns[name]))
             except CONVERSION_ERRORS as error:
                 raise DataError(
                     f"column {name!r} of {self._label} cannot be read: {error}. Convert it to "

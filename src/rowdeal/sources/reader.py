@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowdeal.sources.limits import check_rows
-from rowdeal.sources.take import group_rows, no_columns, take_rows
+from rowdeal.sources.take import Allocate, group_rows, no_columns, take_rows
 
 if TYPE_CHECKING:
     import pyarrow.compute as pc
@@ -20,6 +20,12 @@ def partitions_of(rows: int, size: int) -> np.ndarray:
     """The sizes of partitions of `size` rows, and of the rest."""
     check_rows(rows)
     return np.diff(np.append(np.arange(0, rows, size), rows))
+
+
+def merged_nulls(parts: Sequence[dict[str, bool]]) -> dict[str, bool]:
+    """`known_nulls` of all rows, from that of each part of them."""
+    everywhere = {name: False for part in parts[:1] for name in set(part).intersection(*parts)}
+    return everywhere | {name: True for part in parts for name, has in part.items() if has}
 
 
 class Reader(ABC):
@@ -89,6 +95,14 @@ class Reader(ABC):
     def may_match(self, expression: "pc.Expression") -> np.ndarray:
         """For each partition, False if its path or statistics rule out every row."""
         return np.ones(len(self.starts) - 1, bool)
+
+    def known_nulls(self, columns: Sequence[str]) -> dict[str, bool]:
+        """Whether they hold a null, for those flat columns where that needs no reading of rows."""
+        return {}
+
+    def take_into(self, rows: np.ndarray, columns: Sequence[str], allocate: Allocate) -> pa.Table:
+        """`take`, which may put values in memory from `allocate`: fresh pages are slow to fill."""
+        return self.take(rows, columns)
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         return pa.schema([self.schema.field(name) for name in columns], self.schema.metadata)

@@ -63,17 +63,18 @@ class Source:
         """Every row, as a dataframe. Integers and booleans with nulls get nullable dtypes."""
         from rowdeal.sources.frames import to_pandas
 
-        return to_pandas(self.to_arrow(columns), nullable=())
+        return to_pandas(self.to_arrow(columns))
 
     def to_numpy(self, columns: Sequence[str] | None = None) -> Any:
         """Every row, as a dict of arrays; as an array or tuple if that is what was opened."""
-        from rowdeal.sources.frames import to_numpy
+        from rowdeal.sources.frames import convertible, to_numpy
 
         table = self.to_arrow(columns)
 
         def build(form: Any) -> Any:
             if isinstance(form, str):
-                return to_numpy(table[form])
+                with convertible(self._view.reader.name(0), table.schema.field(form)):
+                    return to_numpy(table[form])
             if isinstance(form, list):
                 return {name: build(name) for name in form}
             if isinstance(form, tuple):

@@ -4,14 +4,20 @@ Arrow's own `take` first joins all chunks of a column, which copies it and fails
 it has no kernel for some types.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from rowdeal import jit
+
+kernels = jit.lazy("rowdeal.sources.take_kernels")
+
 Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 LARGE_ROW = 4096  # from here on, a slice for each row costs less than a second copy
 _PIECE_BYTES = 1 << 30  # well inside 32-bit offsets
@@ -175,6 +181,24 @@ class Chunks:
     def take(self, rows: np.ndarray) -> pa.ChunkedArray:
         return pa.chunked_array(self._pieces(rows) if len(rows) else [], self.type)
 
+    def take_into(self, rows: np.ndarray, allocate: Allocate) -> pa.Array | pa.ChunkedArray:
+        """`take`, in one copy if the rows are numbers of one shape without nulls."""
+        if self._addresses is None:
+            return self.take(rows)
+        bases, size = self._addresses
+        out = allocate((len(rows), size), np.dtype(np.uint8))
+        rows = np.ascontiguousarray(rows, np.int64)
+        kernels.copy_rows(rows, self._starts[:-1], bases, size, out.ctypes.data)
+        return _from_bytes(self.type, len(rows), pa.py_buffer(out))
+
+    @cached_property
+    def _addresses(self) -> tuple[np.ndarray, int] | None:
+        """Where row 0 would lie if each chunk began with it, and the size of a row."""
+        size, firsts = int(fixed_size(self.type) or 0), list(map(_first_byte, self._chunks))
+        if not (size and firsts and all(firsts)):
+            return None
+        return np.array(firsts, np.int64) - self._starts[:-1] * size, size
+
     def _pieces(self, rows: np.ndarray) -> list[pa.Array]:
         if len(rows) == 1:
             return [self._take(rows)]
@@ -197,6 +221,30 @@ class Chunks:
         groups = group_rows(self._starts, wanted)
         pieces = [_take_array(self._chunks[part], within) for part, within in groups]
         return _take_array(pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces), back)
+
+
+def _first_byte(array: pa.Array) -> int:
+    """The address of numbers in fixed-size lists or not; 0 for other types, or if any is null."""
+    kind = array.type
+    if array.null_count or not len(array):
+        return 0
+    if isinstance(kind, pa.BaseExtensionType):
+        return _first_byte(array.storage)
+    if pa.types.is_fixed_size_list(kind):
+        size = kind.list_size
+        return _first_byte(array.values.slice(array.offset * size, len(array) * size))
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_timestamp(kind):
+        return array.buffers()[1].address + array.offset * kind.byte_width
+    return 0
+
+
+def _from_bytes(kind: pa.DataType, count: int, data: pa.Buffer) -> pa.Array:
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.wrap_array(_from_bytes(kind.storage_type, count, data))
+    if pa.types.is_fixed_size_list(kind):
+        items = _from_bytes(kind.value_type, count * kind.list_size, data)
+        return pa.Array.from_buffers(kind, count, [None], children=[items])
+    return pa.Array.from_buffers(kind, count, [None, data])
 
 
 def _nests_fixed_lists(kind: pa.DataType, inside: bool = False) -> bool:

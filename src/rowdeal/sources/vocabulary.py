@@ -6,12 +6,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowdeal.errors import DataError
+from rowdeal.sources.frames import convertible
 from rowdeal.sources.names import reach, resolve
 from rowdeal.sources.take import is_list, unwrap
 from rowdeal.sources.view import View
 
 
 def vocabulary(view: View, name: str, min_count: int, max_size: int | None) -> list[Any]:
+    *_, kind = resolve(view.schema, name)
+    with convertible(view.reader.name(0), pa.field(name, kind)):
+        return _by_frequency(view, name, min_count, max_size)
+
+
+def _by_frequency(view: View, name: str, min_count: int, max_size: int | None) -> list[Any]:
     top, path, kind = resolve(view.schema, name)
     leaf = _items(pa.nulls(0, kind)).type
     if pa.types.is_nested(leaf) or pa.types.is_interval(leaf):

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rowdeal.errors import DataError
 from rowdeal.sources.reader import Reader
-from rowdeal.sources.take import no_columns, table_of
+from rowdeal.sources.take import Allocate, no_columns, table_of
 
 
 class ZipReader(Reader):
@@ -63,9 +63,21 @@ class ZipReader(Reader):
             held = {index: batch.slice(count) for index, batch in held.items()}
             start += count
 
+    def known_nulls(self, columns: Sequence[str]) -> dict[str, bool]:
+        known = {
+            i: self._members[i].known_nulls(own) for i, own in self._by_member(columns).items()
+        }
+        origins = {name: self._origin[name] for name in columns}
+        return {name: known[i][own] for name, (i, own) in origins.items() if own in known[i]}
+
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         wanted = self._by_member(columns)
         taken = {index: self._members[index].take(rows, names) for index, names in wanted.items()}
+        return table_of(self._arrange(taken, columns), self.schema_of(columns), len(rows))
+
+    def take_into(self, rows: np.ndarray, columns: Sequence[str], allocate: Allocate) -> pa.Table:
+        wanted = self._by_member(columns)
+        taken = {i: self._members[i].take_into(rows, own, allocate) for i, own in wanted.items()}
         return table_of(self._arrange(taken, columns), self.schema_of(columns), len(rows))
 
     def name(self, partition: int) -> str:

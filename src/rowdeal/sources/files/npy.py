@@ -11,7 +11,7 @@ from rowdeal.errors import DataError
 from rowdeal.sources.arrays import array_to_arrow, arrow_type
 from rowdeal.sources.files.store import File, Handle, Store
 from rowdeal.sources.files.tables import Batches, TableFiles
-from rowdeal.sources.take import no_columns, take_rows
+from rowdeal.sources.take import LARGE_ROW, Allocate, Chunks, no_columns, take_rows
 
 _GROUP_BYTES = 16 << 20
 _GAP_BYTES = 8 << 10  # reading this much costs less than another call
@@ -78,6 +78,9 @@ class NpyFiles(TableFiles):
             yield _batch(_run(handle, header, base + first, count), columns)
 
     def take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        return self.take_into(rows, columns, np.empty)
+
+    def take_into(self, rows: np.ndarray, columns: Sequence[str], allocate: Allocate) -> pa.Table:
         if not self.random_access:
             return super().take(rows, columns)
         owners = np.searchsorted(self._firsts, rows, "right") - 1
@@ -90,13 +93,22 @@ class NpyFiles(TableFiles):
             stored = self._stored(index, columns)
             if not stored:
                 return self._complete(index, no_columns(len(places)), schema)
+            header, within = self._headers[index], rows[places] - self._firsts[index]
+            array = allocate((len(places), *header.shape[1:]), header.dtype)
             with self._open(index) as handle:
-                array = _gather(handle, self._headers[index], rows[places] - self._firsts[index])
+                offsets = header.offset + within * header.row_bytes
+                if header.row_bytes < LARGE_ROW or not handle.read_rows(offsets, array):
+                    _gather(handle, header, within, array)
                 handle.check()
             return self._complete(index, _batch(array, stored), schema)
 
         table = pa.Table.from_batches(self.store.map(from_one_file, parts), schema)
-        return take_rows(table, np.argsort(order)) if len(parts) > 1 and columns else table
+        if len(parts) < 2 or not columns:
+            return table
+        back = np.argsort(order)
+        if allocate is np.empty:  # no loader asks, so no kernel is worth loading
+            return take_rows(table, back)
+        return pa.table([Chunks(c).take_into(back, allocate) for c in table.columns], schema=schema)
 
 
 def _columns(array: np.ndarray) -> dict[str, np.ndarray]:
@@ -122,10 +134,9 @@ def _run(handle: Handle, header: _Header, first: int, count: int) -> np.ndarray:
     return np.ndarray(shape, header.dtype, data, order="F")
 
 
-def _gather(handle: Handle, header: _Header, rows: np.ndarray) -> np.ndarray:
-    """These rows, by one read for each run of rows that lie close together."""
+def _gather(handle: Handle, header: _Header, rows: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with these rows, by one read for each run of rows that lie close together."""
     size = header.row_bytes
-    out = np.empty((len(rows), *header.shape[1:]), header.dtype)
     order = np.argsort(rows)
     wanted = rows[order]
     apart = (np.diff(wanted) - 1) * size > _GAP_BYTES
@@ -144,4 +155,3 @@ def _gather(handle: Handle, header: _Header, rows: np.ndarray) -> np.ndarray:
         read = np.ndarray((lengths[runs].sum(), *header.shape[1:]), header.dtype, data)
         span = slice(begins[runs[0]], ends[runs[-1]])
         out[order[span]] = read[places[span] - before[runs[0]]]
-    return out

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -13,6 +14,7 @@ from rowdeal.sources.files.int96 import exact_timestamps, needs_nanoseconds
 from rowdeal.sources.files.prune import Bounds
 from rowdeal.sources.files.store import Handle, Range
 from rowdeal.sources.files.tables import Batches, TableFiles, cut
+from rowdeal.sources.reader import merged_nulls
 
 _FOOTER_BYTES = 4 << 20  # of stored footers to keep; parsed, they are several times larger
 _TAIL_BYTES = 256 << 10  # holds most footers, so that one request fetches them
@@ -149,6 +151,26 @@ class ParquetFiles(TableFiles):
                 name: sum(_chunk_bytes(group.column(i)) for i in leaves_of[name]) / group.num_rows
                 for name in self._stored(index, columns)
             }
+
+    def known_nulls(self, columns: Sequence[str]) -> dict[str, bool]:
+        def of_file(index: int) -> dict[str, bool]:
+            stored = self._stored(index, columns)
+            parts, absent = [], {}
+            for name in set(columns).difference(stored):
+                absent[name] = not (
+                    name in self._constants and self._constants[name][index].is_valid
+                )
+            with self._open(index) as handle:
+                reader = self._reader(index, handle)
+                leaves_of, footer = self._leaves_of(index, reader), reader.metadata
+                for group in map(footer.row_group, range(footer.num_row_groups)):
+                    stats = {name: group.column(leaves_of[name][0]).statistics for name in stored}
+                    counted = {n: s for n, s in stats.items() if s is not None and s.has_null_count}
+                    if group.num_rows:
+                        parts.append({name: s.null_count > 0 for name, s in counted.items()})
+            return merged_nulls(parts) | absent
+
+        return merged_nulls(self.store.map(of_file, np.unique(self._places[:, 0]).tolist()))
 
     def _bounds(self, index: int, groups: list[int], columns: list[str]) -> list[dict[str, Bounds]]:
         found: list[dict[str, Bounds]] = [{} for _ in groups]

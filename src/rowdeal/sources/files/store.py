@@ -9,9 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from rowdeal.errors import DataError
+from rowdeal.sources.take import kernels
 
 Range = tuple[int, int]  # offset and length
 A = TypeVar("A")
@@ -52,6 +54,10 @@ class Handle(ABC):
     @abstractmethod
     def ranges(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
         """These bytes of the file."""
+
+    def read_rows(self, offsets: np.ndarray, out: np.ndarray) -> bool:
+        """Fill out[i] from offsets[i] by a read each, if reads are cheap. False: use `ranges`."""
+        return False
 
     def prefetch(self, ranges: Sequence[Range], ends: Sequence[int] = ()) -> None:  # noqa: B027
         """Say which bytes `stream` is about to be asked for, and where reading on will end."""
@@ -209,6 +215,10 @@ class _LocalHandle(Handle):
         # Not `stream.read_at`, which spoils the stream's position.
         with open(self._file.path, "rb", buffering=0) as file:
             return [pa.py_buffer(read_exactly(file.fileno(), *each)) for each in ranges]
+
+    def read_rows(self, offsets: np.ndarray, out: np.ndarray) -> bool:
+        # The stream's position stays as it is.
+        return kernels.read_rows(self.stream.fileno(), offsets, out[:1].nbytes, out.ctypes.data)
 
     def check(self) -> None:
         now = self._store.file(self._file.path)
