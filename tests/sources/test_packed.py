@@ -164,6 +164,16 @@ def test_a_huge_document_is_not_copied_for_each_of_its_rows(stored, tmp_path):
     assert count == 700_005 // 64 * 64
 
 
+def test_a_mixture_asks_for_a_long_document_once_a_step():
+    books = [rowdeal.open(documents([5000] * 3, k * 10**6)).packed("tokens", 8) for k in range(2)]
+    loader = rowdeal.Loader(rowdeal.mix(books, [1, 1]), 100, columns="tokens")
+    stored = loader._deal_with(0, 0).stored(range(5))
+    assert len(stored) == 500 and np.count_nonzero(np.diff(stored)) < 10
+    rows = np.concatenate(list(loader))
+    assert np.count_nonzero(np.diff(rows[:500, 0] // 10**6)) > 200
+    assert (np.diff(rows[rows[:, 0] < 10**6].reshape(3, 5000)) == 1).all()
+
+
 def test_packed_and_unpacked_loaders_share_one_store():
     source = rowdeal.open(TABLE)
     with rowdeal.Loader(source, 4, columns="tokens") as plain:

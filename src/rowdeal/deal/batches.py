@@ -57,14 +57,15 @@ class Maker:
             return array
 
         def place(index: int) -> str:
-            if packing and pieces:
-                return packing.place(pieces, index)
+            if packing:
+                return packing.place(picked, index)
             return job.reader.place(int(stored[index]))
 
         with job.meter.timing("gather"):
-            rows, bounds, real, stored, pieces = deal.pick(steps)
-        if packing and pieces:
-            fields = packing.fetch(source, stored, pieces, at, allocate, job.meter)
+            picked = deal.pick(steps)
+        rows, bounds, real, stored = picked[:4]
+        if packing:
+            fields = packing.fetch(source, picked, at, allocate, job.meter)
         else:
             fields = source.fetch(stored, at, allocate)
         chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)

@@ -1,16 +1,14 @@
 """The stage above the fetcher that turns pieces of documents into the fields of packed rows."""
 
-import numpy as np
-
 from rowdeal.columns import Layout, col
 from rowdeal.columns.output import Target
+from rowdeal.deal.plan import Picked
 from rowdeal.errors import DataError
 from rowdeal.fetch.fetcher import Rows
 from rowdeal.fetch.fields import Allocate, Fetched, Recipe
 from rowdeal.fetch.points import as_fetched
 from rowdeal.fetch.store import Cuts
 from rowdeal.meter import Meter
-from rowdeal.order.packing import Pieces
 from rowdeal.sources.packed import Packer, packed_place
 
 
@@ -25,24 +23,21 @@ class PackingStage:
         self.recipe = Layout(lists, packer.documents, Target()).recipe if lists else Recipe([])
 
     def fetch(
-        self,
-        source: Rows,
-        stored: np.ndarray,
-        pieces: Pieces,
-        at: int,
-        allocate: Allocate,
-        meter: Meter,
+        self, source: Rows, picked: Picked, at: int, allocate: Allocate, meter: Meter
     ) -> list[Fetched]:
-        runs = source.fetch(stored, at, allocate, Cuts(pieces.skips, pieces.counts))
+        pieces, columns = picked.pieces, self._wanted.columns
+        assert pieces is not None
+        runs = source.fetch(picked.stored, at, allocate, Cuts(pieces.skips, pieces.counts))
         with meter.timing("gather"):
             tokens = {name: run.values for name, run in zip(self._names, runs, strict=True)}
-            batch = self._packer.assemble(pieces, tokens, self._wanted.columns, allocate)
+            batch = self._packer.assemble(pieces, tokens, columns, allocate, picked.back)
         with meter.timing("decode"):
             encoded, faults = self._wanted.encode(batch)
             if faults.first is not None:
-                raise DataError(f"{self.place(pieces, faults.first)}: {faults.why}")
+                raise DataError(f"{self.place(picked, faults.first)}: {faults.why}")
             return as_fetched(self._wanted, [encoded], allocate)
 
-    def place(self, pieces: Pieces, row: int) -> str:
-        document = pieces.documents[np.sum(pieces.per_row[:row])]
-        return packed_place(self._packer.documents.table, int(document))
+    def place(self, picked: Picked, row: int) -> str:
+        assert picked.pieces is not None
+        before = picked.pieces.per_row[: row if picked.back is None else picked.back[row]]
+        return packed_place(self._packer.documents.reader, int(picked.stored[before.sum()]))

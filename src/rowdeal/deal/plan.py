@@ -77,6 +77,8 @@ class Picked(NamedTuple):
     #: What to fetch: the stored rows, or if the rows are packed, those of their `pieces`.
     stored: np.ndarray
     pieces: Pieces | None = None
+    #: Row i is the back[i]-th of those that `pieces` make, if that differs.
+    back: np.ndarray | None = None
 
 
 class Deal:
@@ -127,9 +129,14 @@ class Deal:
         if view.packer is None:
             rows, stored = view.find(self.order, positions)
             return Picked(rows, bounds, bounds[-1] - padding, stored)
-        pieces = view.pieces(self.order, positions)
+        rows, pieces, back = self.order.rows(positions), view.pieces(self.order, positions), None
+        if view.packer.long and (np.diff(rows) < 0).any():
+            # Fetchers move a document once for pieces that follow each other, so within each step
+            # the rows that share one must stand together.
+            together = np.lexsort((rows, np.repeat(np.arange(len(starts)), stops - starts)))
+            pieces, back = Pieces.join([pieces], together), np.argsort(together)
         stored = view.packer.documents.locate(pieces.documents)
-        return Picked(self.order.rows(positions), bounds, bounds[-1] - padding, stored, pieces)
+        return Picked(rows, bounds, bounds[-1] - padding, stored, pieces, back)
 
     def stored(self, steps: range) -> np.ndarray:
         return self.pick(steps).stored

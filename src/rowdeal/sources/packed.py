@@ -48,6 +48,8 @@ class Packer:
     separators: Mapping[str, list[Any]]
     #: The tokens in all documents that a packed row touches, on average and in average documents.
     touched: float
+    #: Most tokens lie in documents that are longer than a row.
+    long: bool
 
     @staticmethod
     def join(packers: "Sequence[Packer]", documents: View) -> "Packer":
@@ -60,6 +62,7 @@ class Packer:
             firsts=np.concatenate([p.firsts + at for p, at in zip(packers, starts, strict=False)]),
             separators={c: [v for p in packers for v in p.separators[c]] for c in first.columns},
             touched=max(packer.touched for packer in packers),
+            long=any(packer.long for packer in packers),
         )
 
     @property
@@ -73,8 +76,12 @@ class Packer:
         tokens: Mapping[str, np.ndarray],
         columns: Sequence[str],
         allocate: Callable[[tuple[int, ...], np.dtype], np.ndarray] = np.empty,
+        back: np.ndarray | None = None,
     ) -> pa.RecordBatch:
-        """These columns of the packed rows. `tokens` has those of the pieces, end to end."""
+        """These columns of the packed rows, in the order `back` if that is given.
+
+        `tokens` has those of the pieces, end to end.
+        """
         rows = len(pieces.per_row)
         shape, flat = (rows * self.length,), dict(tokens)
         if pieces.closed.any():
@@ -88,6 +95,9 @@ class Packer:
             numbers = [allocate(shape, _INT32) for _ in NUMBERING]
             kernels.number(pieces.counts + pieces.closed, self.length, *numbers)
             flat.update(zip(NUMBERING, numbers, strict=True))
+        for name in columns if back is not None else ():
+            matrix = flat[name].reshape(rows, -1)
+            flat[name] = matrix.take(back, 0, allocate(matrix.shape, matrix.dtype), "clip").ravel()
         arrays = [_as_rows(flat[name], self.length) for name in columns]
         return pa.RecordBatch.from_arrays(arrays, list(columns)) if arrays else no_columns(rows)
 
@@ -168,8 +178,12 @@ class Packed(Derived):
         self._step += [self._separated, _digest(self._lengths)]
 
         ends = {name: [value] for name, value in separators.items()}
-        touched = _touched(self._lengths, length, self._separated)
-        self.packer: Packer = Packer(documents, columns, length, np.zeros(1, int), ends, touched)
+        mean, typical = _sizes(self._lengths, self._separated)
+        # A row's ends lie in typical documents, which a fetcher moves whole.
+        touched, long = (length + typical) / mean, typical > length
+        self.packer: Packer = Packer(
+            documents, columns, length, np.zeros(1, int), ends, touched, long
+        )
         reader = PackedReader(self.packer, self._lengths, self._separated)
         if not len(reader):
             raise DataError(
@@ -288,8 +302,8 @@ def _digest(lengths: np.ndarray) -> str:
     return hashlib.sha256(lengths.data).hexdigest()[:16]
 
 
-def _touched(lengths: np.ndarray, length: int, separated: bool) -> float:
-    """A row's ends are likelier to lie in long documents, which a fetcher moves whole."""
+def _sizes(lengths: np.ndarray, separated: bool) -> tuple[float, float]:
+    """The mean size of a document, and of the document that a token lies in."""
     sample = lengths[:: len(lengths) // 1_000_000 + 1].astype(np.float64) + separated
     mean = max(float(sample.mean()), 1e-3)
-    return (length + float(np.square(sample).mean()) / mean) / mean
+    return mean, float(np.square(sample).mean()) / mean
