@@ -41,8 +41,8 @@ def test_the_wait_is_split_into_stages_and_a_slow_transform_is_named():
 
 
 def test_slow_storage_is_named(monkeypatch):
-    take = MemoryReader.take
-    monkeypatch.setattr(MemoryReader, "take", lambda *args: slowly(take(*args), None))
+    take = MemoryReader.take_into
+    monkeypatch.setattr(MemoryReader, "take_into", lambda *args: slowly(take(*args), None))
     monkeypatch.setattr(choose, "LARGE_ROW_BYTES", 0)
     list(rowdeal.Loader(DATA, 400))
     with rowdeal.Loader(DATA, 100, threads=1) as loader:

@@ -29,9 +29,9 @@ def _check(options: argparse.Namespace) -> None:
     if options.buffer is not None:
         whole_number("--buffer", options.buffer, 1)
     if (file := options.plot) is not None:
-        need("matplotlib", "plot")
         if file.suffix.lower() not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
             raise ValueError(f"--plot needs a .png, .svg or .pdf in a folder that exists: {file}")
+        need("matplotlib", "plot")
 
 
 def _peak_memory() -> int:

@@ -95,9 +95,10 @@ class Packer:
             numbers = [allocate(shape, _INT32) for _ in NUMBERING]
             kernels.number(pieces.counts + pieces.closed, self.length, *numbers)
             flat.update(zip(NUMBERING, numbers, strict=True))
-        for name in columns if back is not None else ():
-            matrix = flat[name].reshape(rows, -1)
-            flat[name] = matrix.take(back, 0, allocate(matrix.shape, matrix.dtype), "clip").ravel()
+        if back is not None:
+            for name in columns:
+                out = allocate((rows, self.length), flat[name].dtype)
+                flat[name] = flat[name].reshape(out.shape).take(back, 0, out, "clip").ravel()
         arrays = [_as_rows(flat[name], self.length) for name in columns]
         return pa.RecordBatch.from_arrays(arrays, list(columns)) if arrays else no_columns(rows)
 
