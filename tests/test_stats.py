@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import rowdeal
-from rowdeal.fetch import choose
 from rowdeal.sources.memory import MemoryReader
 
 DATA = {"x": np.arange(400)}
@@ -43,10 +42,10 @@ def test_the_wait_is_split_into_stages_and_a_slow_transform_is_named():
 def test_slow_storage_is_named(monkeypatch):
     take = MemoryReader.take_into
     monkeypatch.setattr(MemoryReader, "take_into", lambda *args: slowly(take(*args), None))
-    monkeypatch.setattr(choose, "LARGE_ROW_BYTES", 0)
-    list(rowdeal.Loader(DATA, 400))
-    with rowdeal.Loader(DATA, 100, threads=1) as loader:
-        list(loader.steps(12))
+    large = np.zeros((8, 1 << 16), np.uint8)  # so each batch is read when it is needed
+    list(rowdeal.Loader(large, 8))
+    with rowdeal.Loader(large, 4, threads=1) as loader:
+        list(loader.steps(24))
     assert loader.stats()["bottleneck"] == "read" and "faster disk" in repr(loader)
 
 
