@@ -172,3 +172,12 @@ def check_accelerate_on_one_process_deals_and_resumes_a_loader(folder):
     head = lists(itertools.islice(wrapped, 5))
     resumed.load_state_dict(wrapped.state_dict())
     assert head + lists(resumed) == job_data.epoch(0, 4)
+
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(Loader(LABELS, 4, device=accelerator.device))
+    accelerator.register_for_checkpointing(loader)
+    list(loader.steps(15))
+    accelerator.save_state(folder)
+    loader.seek(0)
+    accelerator.load_state(folder)
+    assert lists(loader) == job_data.epoch(1, 4)[2:]
