@@ -43,6 +43,8 @@ class Dataset(data.Dataset):
             batch, and returns the batch. `rng` is seeded from PyTorch's generator.
     """
 
+    _arrays: list[np.ndarray] | None
+
     def __init__(self, source: Any, columns: Any = None, transform: Transform | None = None):
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of (batch, rng), not {transform!r}")
@@ -61,7 +63,7 @@ class Dataset(data.Dataset):
         self._layout = layout = Layout(self._columns, self._view, target)
         self._random = self._transform is not None or any(o.random for o in layout.outputs)
         self._fetcher: Direct | None = None
-        self._arrays: list[np.ndarray] | None = None
+        self._arrays = None
 
     def _is_small(self) -> bool:
         signatures = [output.signature for output in self._layout.outputs]
