@@ -51,3 +51,22 @@ def test_a_type_that_arrow_cannot_take_apart_is_a_data_error():
         source.vocabulary("x")
     with pytest.raises(rowdeal.DataError, match="'x'"):
         source.to_numpy()
+
+
+def test_huge_rows_of_lance_are_those_of_take_with_or_without_nulls(tmp_path):
+    lance = pytest.importorskip("lance")
+    values = np.random.default_rng(0).random(6 << 17)
+    x = pa.FixedSizeListArray.from_arrays(values, 1 << 17)
+    lance.write_dataset(pa.table({"x": x, "y": range(6), "z": [*range(5), None]}), tmp_path / "d")
+    reader, rows = view_of(tmp_path / "d").reader, np.array([3, 0, 3, 5, 1])
+    for names in (["y", "x"], ["x", "z"]):
+        assert reader.take_into(rows, names, np.empty).equals(reader.take(rows, names))
+
+
+def test_a_wide_table_in_memory_is_packed_and_comes_as_a_dict():
+    values = np.arange(1100 * 6).reshape(1100, 6)
+    table = pa.table(list(values), names=[f"x{i}" for i in range(1100)])
+    with rowdeal.Loader(table, 2) as loader:
+        for step, batch in enumerate(list(loader)):
+            assert np.array_equal([*batch.values()], values[:, loader.row_indices(0, step)])
+        assert loader.stats()["fetcher"] == "resident"

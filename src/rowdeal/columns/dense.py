@@ -41,6 +41,7 @@ class Dense(Output):
         self.encoders = [Matrix(pieces)]
         self.signature = Signature(pieces[0][1].dtype, shape)
         self._shape = shape
+        self.bare = not shape and self.signature.dtype == self.encoders[0].fields[0].dtype
 
     def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[Any]:
         return chunk.split(fields[0].view(self.signature.dtype).reshape(-1, *self._shape))

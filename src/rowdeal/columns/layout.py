@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import islice, pairwise, repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rowdeal.fetch.fields import Fetched, Recipe
 from rowdeal.sources.view import View
 
 MAX_DEPTH = 32
+_MANY = 256
 
 #: Takes the per-batch values of its outputs from an iterator, and gives its part of each batch.
 _Builder = Callable[[Iterator[Sequence[Any]]], Iterable[Any]]
@@ -42,9 +44,14 @@ class Layout:
             raise ValueError("columns is empty, or holds an empty list, tuple or dict")
         entries = columns if isinstance(columns, tuple) else columns.values()
         parts = [self._bind(entry, view, target, depth + 1) for entry in entries]
+        wide = len(parts) > _MANY and all(part is next for part in parts)
 
         def rows(leaves: Iterator[Sequence[Any]]) -> Iterable[tuple[Any, ...]]:
-            return zip(*[part(leaves) for part in parts], strict=True)
+            if not wide:
+                return zip(*[part(leaves) for part in parts], strict=True)
+            # An iterator for each output, as `zip` makes, would set off full collections.
+            own = list(islice(leaves, len(parts)))
+            return [tuple(map(itemgetter(batch), own)) for batch in range(len(own[0]))]
 
         if not isinstance(columns, tuple):
             keys = tuple(columns)
@@ -53,10 +60,16 @@ class Layout:
             return lambda leaves: map(columns._make, rows(leaves))
         return rows
 
-    def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[list[Any]]:
+    def deliver(self, fields: Sequence[Fetched], chunk: Chunk) -> list[Any]:
         """For each output, its value in each batch. `fields` are as in `recipe.wanted`."""
-        values, at = [], 0
+        values: list[Any] = []
+        at = 0
+        cuts = [(slice(*ends), 0) for ends in pairwise(chunk.bounds)]
         for output in self.outputs:
+            if output.bare:  # the garbage collector soon ignores a tuple of arrays
+                values.append(tuple(map(fields[at].__getitem__, cuts)))
+                at += 1
+                continue
             start, at = at, at + output.field_count
             values.append(output.deliver(fields[start:at], chunk))
         return values

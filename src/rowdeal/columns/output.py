@@ -86,6 +86,8 @@ class Output(ABC):
     marks_padding = False
     #: It draws on the chunk's seed.
     random = False
+    #: Its values are the only column of its only field as they are, so `deliver` may be skipped.
+    bare = False
 
     @cached_property
     def field_count(self) -> int:

@@ -82,12 +82,12 @@ class Rows(Output):
             fields[place] = parts[place].field
         self.parts, self.schema = list(parts.items()), pa.schema(fields, metadata)
 
-        self.encoders = [alike for _, alike in self.groups]
-        counts = [len(e.fields) for e in self.encoders] + [p.field_count for p in parts.values()]
-        self.encoders += [encoder for part in parts.values() for encoder in part.encoders]
+        alikes = [alike for _, alike in self.groups]
+        counts = [len(alike.fields) for alike in alikes] + [p.field_count for p in parts.values()]
+        self.encoders = [*alikes, *(each for part in parts.values() for each in part.encoders)]
         self.marks_padding = any(part.marks_padding for part in parts.values())
         self._spans = list(pairwise(accumulate(counts, initial=0)))
-        made = [place for group in (*groups.values(), parts) for place in group]
+        made = [place for group in groups.values() for place in group] + list(parts)
         self._order = np.argsort(made).tolist()
 
     def _plain(self, view: View, stored: Mapping[int, Column], schema: pa.Schema) -> list[int]:

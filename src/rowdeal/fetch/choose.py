@@ -74,7 +74,7 @@ def _fits(job: Job, rows: float, memory: int) -> bool:
 
 
 def _in_use(job: Job) -> Store | None:
-    store = _stores.get(job.reader, {}).get(job.recipe.key)
+    store = _stores[job.reader].get(job.recipe.key) if job.reader in _stores else None
     return store if store is not None and store.nbytes <= job.memory * job.processes else None
 
 

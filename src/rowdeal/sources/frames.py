@@ -155,9 +155,7 @@ def pandas_values(column: pa.Array | pa.ChunkedArray, dtype: str = "", nulls: bo
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
         values = pd.array(to_numpy(column), copy=False)
         zone = getattr(kind, "tz", None)
-        return (
-            values.tz_localize("UTC").tz_convert(pa.lib.string_to_tzinfo(zone)) if zone else values
-        )
+        return values.tz_localize("UTC").tz_convert(zone) if zone else values
     if getattr(kind, "extension_name", "").startswith("pandas."):
         return column.to_pandas().array
     if (plain := without_views(kind)) != kind:

@@ -1,6 +1,7 @@
 """Lance data sets, pinned to the version that was opened."""
 
 import copy
+import ctypes
 import hashlib
 import json
 import os
@@ -14,11 +15,23 @@ import pyarrow as pa
 from rowdeal.errors import DataError, need
 from rowdeal.sources.files.storage import lance_options, public, redact, scheme_of
 from rowdeal.sources.reader import Reader
-from rowdeal.sources.take import batches_of, fixed_size, no_columns, size_of, table_of
+from rowdeal.sources.take import (
+    Allocate,
+    batches_of,
+    first_byte,
+    fixed_size,
+    from_bytes,
+    no_columns,
+    one_array,
+    size_of,
+    table_of,
+)
 
 _PARTITION_ROWS = 1 << 18
 _PARTITION_BYTES = 64 << 20
 _TAKE_BYTES = 256 << 20  # Lance builds one batch for a take, whose offsets have 32 bits
+_HUGE_ROW = 128 << 10
+_REUSED_BYTES = 2 << 20
 _ROW_OPTIONS = ("filter", "limit", "offset", "nearest", "full_text_query", "fragments", "columns")
 
 
@@ -151,6 +164,24 @@ class LanceReader(Reader):
         step = self.batch_rows(columns, _TAKE_BYTES)
         pieces = [self._take(rows[at : at + step], columns) for at in range(0, len(rows), step)]
         return pa.concat_tables(pieces)
+
+    def take_into(self, rows: np.ndarray, columns: Sequence[str], allocate: Allocate) -> pa.Table:
+        """Lance's allocator reuses small buffers and not large ones, so take few rows at once."""
+        schema = self.schema_of(columns)
+        sizes = [int(fixed_size(field.type) or 0) for field in schema]
+        if self.remote or not all(sizes) or sum(sizes) < _HUGE_ROW:
+            return self.take(rows, columns)
+        outs = [allocate((len(rows), size), np.dtype(np.uint8)) for size in sizes]
+        step = self.batch_rows(columns, _REUSED_BYTES)
+        for at in range(0, len(rows), step):
+            arrays = [one_array(each) for each in self._take(rows[at : at + step], columns).columns]
+            for array, out in zip(arrays, outs, strict=True):
+                if not (source := first_byte(array)):
+                    return self.take(rows, columns)
+                part = out[at : at + len(array)]
+                ctypes.memmove(part.ctypes.data, source, part.nbytes)
+        pairs = zip(schema.types, map(pa.py_buffer, outs), strict=True)
+        return table_of([from_bytes(t, len(rows), data) for t, data in pairs], schema, len(rows))
 
     def _take(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
         arrays = {}

@@ -189,12 +189,12 @@ class Chunks:
         out = allocate((len(rows), size), np.dtype(np.uint8))
         rows = np.ascontiguousarray(rows, np.int64)
         kernels.copy_rows(rows, self._starts[:-1], bases, size, out.ctypes.data)
-        return _from_bytes(self.type, len(rows), pa.py_buffer(out))
+        return from_bytes(self.type, len(rows), pa.py_buffer(out))
 
     @cached_property
     def _addresses(self) -> tuple[np.ndarray, int] | None:
         """Where row 0 would lie if each chunk began with it, and the size of a row."""
-        size, firsts = int(fixed_size(self.type) or 0), list(map(_first_byte, self._chunks))
+        size, firsts = int(fixed_size(self.type) or 0), list(map(first_byte, self._chunks))
         if not (size and firsts and all(firsts)):
             return None
         return np.array(firsts, np.int64) - self._starts[:-1] * size, size
@@ -223,26 +223,26 @@ class Chunks:
         return _take_array(pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces), back)
 
 
-def _first_byte(array: pa.Array) -> int:
+def first_byte(array: pa.Array) -> int:
     """The address of numbers in fixed-size lists or not; 0 for other types, or if any is null."""
     kind = array.type
     if array.null_count or not len(array):
         return 0
     if isinstance(kind, pa.BaseExtensionType):
-        return _first_byte(array.storage)
+        return first_byte(array.storage)
     if pa.types.is_fixed_size_list(kind):
         size = kind.list_size
-        return _first_byte(array.values.slice(array.offset * size, len(array) * size))
+        return first_byte(array.values.slice(array.offset * size, len(array) * size))
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_timestamp(kind):
         return array.buffers()[1].address + array.offset * kind.byte_width
     return 0
 
 
-def _from_bytes(kind: pa.DataType, count: int, data: pa.Buffer) -> pa.Array:
+def from_bytes(kind: pa.DataType, count: int, data: pa.Buffer) -> pa.Array:
     if isinstance(kind, pa.BaseExtensionType):
-        return kind.wrap_array(_from_bytes(kind.storage_type, count, data))
+        return kind.wrap_array(from_bytes(kind.storage_type, count, data))
     if pa.types.is_fixed_size_list(kind):
-        items = _from_bytes(kind.value_type, count * kind.list_size, data)
+        items = from_bytes(kind.value_type, count * kind.list_size, data)
         return pa.Array.from_buffers(kind, count, [None], children=[items])
     return pa.Array.from_buffers(kind, count, [None, data])
 

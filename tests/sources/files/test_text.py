@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rowdeal
 from file_readers import check_contract, opened, values
 from rowdeal import DataError
 from rowdeal.sources.files import csv as csv_files
@@ -182,3 +183,10 @@ def test_a_json_line_may_have_megabytes(saved):
 def test_broken_json_names_the_cause(saved, content, message):
     with pytest.raises(DataError, match=message):
         opened(saved(content, "t.jsonl"))
+
+
+def test_cells_that_repeat_keep_their_rows_and_a_rare_one_decides_the_type(tmp_path):
+    cells = ["1", "NA", " 3", ""] * 2000 + ["0.5"]
+    (tmp_path / "a.csv").write_text("x,y\n" + "".join(f"{cell},7\n" for cell in cells))
+    table = rowdeal.open(tmp_path / "a.csv").to_arrow()
+    assert table["x"].to_pylist() == [1, None, 3, None] * 2000 + [0.5]

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from rowdeal.errors import DataError
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "\\N"]
+_SAMPLE = 4096
 _WHOLE = r"(?:-?(?:0|[1-9]\d*)|\+(?:0|[1-9]\d{0,5}))"  # a longer +number is a telephone's
 _SHORT = r"(?:-?(?:0|[1-9]\d{0,14})|\+(?:0|[1-9]\d{0,5}))"  # exact as a float
 _POWER = r"(?:[eE][-+]?\d+)"
@@ -104,10 +105,18 @@ def _allows(name: str, values: pa.Array) -> bool:
     return True
 
 
+def _repeats(cells: pa.Array) -> bool:
+    """Whether it pays to look at each distinct cell once, judged by the first ones."""
+    return len(cells) > _SAMPLE and len(pc.unique(cells[:_SAMPLE])) < _SAMPLE // 2
+
+
 def convert(cells: pa.Array, reading: str | None) -> pa.Array:
     if reading is None:
         return cells
-    return READINGS[reading].respell(_values(cells)).cast(READINGS[reading].type)
+    coded = cells.dictionary_encode() if _repeats(cells) else None
+    values = _values(cells if coded is None else coded.dictionary)
+    values = READINGS[reading].respell(values).cast(READINGS[reading].type)
+    return values if coded is None else values.take(coded.indices)
 
 
 class Evidence:
@@ -119,7 +128,9 @@ class Evidence:
 
     def add(self, cells: pa.Array, where: str, commas: bool = False) -> None:
         """`commas` separate the file's cells, so they are no decimal marks."""
-        if not self.allowed or not len(values := _values(cells).drop_null()):
+        if not self.allowed:
+            return
+        if not len(values := _values(pc.unique(cells) if _repeats(cells) else cells).drop_null()):
             return
         self.example = self.example or (values[0].as_py(), where)
         if commas:

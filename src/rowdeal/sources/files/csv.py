@@ -159,12 +159,17 @@ def _letters(text: bytes) -> int:
     return len(text.translate(None, b',;|\t\r\n "\\'))
 
 
+def _null_if_empty(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pc.min(pc.binary_length(cells)).as_py():
+        return cells
+    return pc.if_else(pc.equal(cells, ""), pa.scalar(None, pa.string()), cells)
+
+
 def _filled(table: pa.Table) -> pa.Table:
     """Without empty rows, and with null for empty cells. A lone "" is how pandas writes a null."""
     if table.num_columns == 1:
         table = table.drop_null()
-    empty = pa.scalar(None, pa.string())
-    columns = [pc.if_else(pc.equal(column, ""), empty, column) for column in table.columns]
+    columns = [_null_if_empty(column) for column in table.columns]
     table = pa.table(columns, table.column_names)
     if len(columns) > 1 and all(column.null_count for column in columns[1:]):
         filled = (pc.not_equal(pc.ascii_trim_whitespace(column), "") for column in columns)
