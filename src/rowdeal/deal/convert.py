@@ -27,7 +27,7 @@ class Converter:
         """One output's value in each of several batches."""
         if isinstance(leaves[0], Ragged):
             return self.lists(*map(list, zip(*leaves, strict=True)))
-        return self.arrays(leaves)
+        return self.arrays(list(leaves))  # JAX tells a tuple from a list
 
     def hold(self, array: np.ndarray, path: str) -> np.ndarray:
         """An array from a transform, in the type in which the target receives such values."""
