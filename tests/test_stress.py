@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fetching import assert_is_rows, make_table, write_files
 
 import rowdeal
+from fetching import assert_is_rows, make_table, write_files
 from rowdeal.fetch import choose
 
 pytestmark = pytest.mark.slow

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from fetching import assert_deals, make_table, write_files
-from s3_server import SECRET, S3Server
 
 import rowdeal
+from fetching import assert_deals, make_table, write_files
 from rowdeal.fetch import cache, choose
+from s3_server import SECRET, S3Server
 
 TABLE = make_table()
 budgets = pytest.mark.parametrize("memory", [None, "1MiB"], ids=["mapped", "spill"])

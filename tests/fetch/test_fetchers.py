@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from fetching import assert_deals, assert_is_rows, make_table, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rowdeal
+from fetching import assert_deals, assert_is_rows, make_table, write_files
 from rowdeal.fetch import cache, choose
 
 TABLE = make_table()

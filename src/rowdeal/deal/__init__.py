@@ -1,1 +1,1 @@
-"""Dealing: the plan of an epoch, where a loader is in it, and the batches made ahead of the loop."""
+"""Dealing: an epoch's plan, the position in it, and the batches made ahead of the loop."""

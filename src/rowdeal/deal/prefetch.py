@@ -54,7 +54,7 @@ class Prefetcher:
         self._error: Exception | None = None
         self._deal: Deal | None = None
         self._step = 0
-        #: The next chunk to hand out: its epoch, steps left there, and rows before it in its window.
+        #: The next chunk to hand out: its epoch, the steps left, and its window's rows before it.
         self._ahead: tuple[_Epoch, range, int] | None = None
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ class MappedStore(Store):
         self.disk = disk
         self._leased = False
         self._reset()
-        buffers = {}
+        buffers: dict[str, np.ndarray] = {}
 
         def check(records: Sequence[Record], stop: Stop) -> list[Segment]:
             segments = []

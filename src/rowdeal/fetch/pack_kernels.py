@@ -14,7 +14,7 @@ def _bits(values: int, count: int, size: int) -> tuple[int, int]:
     magnitudes = signs = 0
     for i in range(count):
         value = load(values, i * size, size)
-        negative = -np.int64(value < 0)
+        negative = value >> 63
         magnitudes |= value ^ negative
         signs |= negative
     return magnitudes, signs

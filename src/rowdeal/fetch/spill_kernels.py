@@ -30,9 +30,9 @@ def group(
             out[cuts[s]] = mark
         cursors[s] = cuts[s] + 1
     for i in range(len(rows)):
-        s = u64(slabs[i])
-        out[u64(cursors[s])] = rows[i] - starts[s]
-        cursors[s] += 1
+        slab = u64(slabs[i])
+        out[u64(cursors[slab])] = rows[i] - starts[slab]
+        cursors[slab] += 1
 
 
 @kernel
@@ -74,8 +74,8 @@ def place(
             s = u64(kinds[i])
             cursors[u64(segments[s, 0])] += segments[s, 2] or -1  # bytes, or minus the rows
     at = base
-    for slab in range(slabs):
-        amount, cursors[slab] = cursors[slab], at
+    for k in range(slabs):
+        amount, cursors[k] = cursors[k], at
         at += max(amount, 0)
         for _ in range(-amount):
             at += load(at, 0, 4)

@@ -66,7 +66,7 @@ def permute(positions: np.ndarray, size: int, key: int, rows: np.ndarray) -> Non
         _rounds(high, low, count, span, bits, key)
         for i in range(count):
             row = np.int64(high[i]) << bits | np.int64(low[i])
-            found[i], largest = row, max(largest, row)
+            found[i], largest = row, max(largest, int(row))
         if largest >= size:
             for i in range(count):
                 while found[i] >= size:  # the network's domain is a little larger: walk on
