@@ -5,13 +5,27 @@ Unsigned indexes spare the hot loops Numba's test for negative ones.
 
 import numpy as np
 
-from rowdeal.fetch.pointers import copy, load, prefetch, store
+from rowdeal.fetch.moves import (
+    COUNT,
+    MEMBER,
+    OFFSET,
+    SHUFFLE,
+    SHUFFLE_BYTES,
+    SIZE,
+    SLOT,
+    STRIDE,
+    TARGET,
+    VECTOR,
+)
+from rowdeal.fetch.pointers import copy, load, prefetch, shuffle, store
 from rowdeal.fetch.slots import FIXED, OFFSET_SHIFT, SIGNED, WIDTH
 from rowdeal.jit import kernel
 from rowdeal.order.kernels import last_at_most
 
-_BLOCK = 32  # rows decoded together while the next ones are on their way from memory
-_AHEAD = 256  # bytes of a row to ask for in advance; the processor follows on from there
+# Rows are delivered a block at a time, while the next ones are on their way from memory.
+_FEW_MOVES, _SMALL_BLOCK, _BLOCK = 4, 16, 64
+_DISTANCE, _FLIGHT_BYTES = 48, 24 << 10  # the most that is asked for in advance
+_WHOLE_BYTES, _AHEAD = 1024, 256  # of a longer row only the start is; its copy asks for the rest
 _CODE = SIGNED | WIDTH
 
 u64 = np.uint64
@@ -88,26 +102,51 @@ def _expand(target: int, values: int, count: int, code: int, size: int) -> None:
 
 @kernel
 def _column(
-    rows: int, kinds: int, count: int, slot: int, alike: bool, target: int, stride: int, size: int
+    rows: int, kinds: int, count: int, slot: int, each: int, target: int, stride: int, size: int
 ) -> None:
-    """One value of each of `count` rows. `slot` is the address of its descriptor in layout 0."""
-    if alike:
-        descriptor = load(slot, load(kinds, 0, 8), 8)
-        offset, code = descriptor >> OFFSET_SHIFT, u64(descriptor & _CODE)
-        mask, sign = _MASKS[code], _SIGNS[code]
-        if sign:
-            for i in range(count):
-                value = load(load(rows, i * 8, 8), offset, 8) & mask
-                store(target, i * stride, size, (value ^ sign) - sign)
-        else:
-            for i in range(count):
-                store(target, i * stride, size, load(load(rows, i * 8, 8), offset, 8) & mask)
+    """One value of each of `count` rows. Its descriptor lies at `slot + kind * each`."""
+    if each:
+        for i in range(count):
+            descriptor = load(slot, load(kinds, i * 4, 4) * each, 8)
+            code = u64(descriptor & _CODE)
+            value = load(load(rows, i * 8, 8), descriptor >> OFFSET_SHIFT, 8) & _MASKS[code]
+            store(target, i * stride, size, (value ^ _SIGNS[code]) - _SIGNS[code])
         return
+    offset, code = load(slot, 0, 8) >> OFFSET_SHIFT, u64(load(slot, 0, 8) & _CODE)
+    mask, sign = _MASKS[code], _SIGNS[code]
+    if sign or stride != size:
+        for i in range(count):
+            value = load(load(rows, i * 8, 8), offset, 8) & mask
+            store(target, i * stride, size, (value ^ sign) - sign)
+    else:
+        for i in range(count):
+            store(target, i * size, size, load(load(rows, i * 8, 8), offset, 8) & mask)
+
+
+@kernel
+def _shuffle_rows(
+    rows: int, kinds: int, count: int, shuffles: int, each: int, target: int, stride: int
+) -> None:
+    """A matrix's rows. Their shuffles lie at `shuffles + kind * each`."""
     for i in range(count):
-        descriptor = load(slot, load(kinds, i * 8, 8), 8)
-        code = u64(descriptor & _CODE)
-        value = load(load(rows, i * 8, 8), descriptor >> OFFSET_SHIFT, 8) & _MASKS[code]
-        store(target, i * stride, size, (value ^ _SIGNS[code]) - _SIGNS[code])
+        row, control = load(rows, i * 8, 8), shuffles + load(kinds, i * 4, 4) * each
+        at = target + i * stride
+        last = at + stride - VECTOR
+        while at < last:
+            shuffle(at, row + load(control, 3 * VECTOR, 8), control)
+            at, control = at + VECTOR, control + SHUFFLE_BYTES
+        shuffle(last, row + load(control, 3 * VECTOR, 8), control)
+
+
+@kernel
+def _copy_ahead(target: int, source: int, nbytes: int, later: int) -> None:
+    """Copy at least 64 bytes, and ask for as many from `later` on."""
+    for offset in range(0, nbytes - 64, 64):
+        prefetch(later, offset)
+        copy(target + offset, source + offset, 64)
+    prefetch(later, nbytes - 64)
+    prefetch(later, nbytes - 1)
+    copy(target + nbytes - 64, source + nbytes - 64, 64)
 
 
 @kernel
@@ -115,52 +154,62 @@ def gather(
     addresses: np.ndarray,
     kinds: np.ndarray,
     layouts: np.ndarray,
-    jobs: np.ndarray,
+    table: np.ndarray,
+    shuffles: np.ndarray,
     targets: np.ndarray,
 ) -> None:
-    """Deliver slots of the fixed part.
-
-    A job is (slot, values, size, offset in the row, bytes a row, target, matrix of that target),
-    and a target is (address, bytes between its matrices).
-    """
-    total, table = len(addresses), np.int64(layouts.ctypes.data)
-    reach = min(layouts[0, FIXED], _AHEAD) - 1
-    share = -(-_BLOCK // len(jobs))
-    scratch = np.empty(_BLOCK, np.int64)
-    places = np.int64(scratch.ctypes.data)
+    """Make these moves for each row. A target is (address, bytes between its matrices)."""
+    total, fixed = len(addresses), layouts[0, FIXED]
+    # Addresses, since a slice or a `ctypes` in the loops would count references.
+    every_row, every_kind = np.int64(addresses.ctypes.data), np.int64(kinds.ctypes.data)
+    every_layout, every_shuffle = np.int64(layouts.ctypes.data), np.int64(shuffles.ctypes.data)
+    # Loads reach past a row's end, and would wait for that cache line like any other.
+    reach = fixed + VECTOR - 2 if fixed <= _WHOLE_BYTES else _AHEAD - 1
+    distance = max(min(_FLIGHT_BYTES // fixed, _DISTANCE), 1)
+    block = _BLOCK if len(table) > _FEW_MOVES else min(_SMALL_BLOCK, distance)
+    share = -(-block // len(table))
     asked = 0
-    for start in range(0, total, _BLOCK):
-        count, rows = min(_BLOCK, total - start), np.int64(addresses.ctypes.data) + start * 8
-        differences = 0
+    for start in range(0, total, block):
+        count, rows, own = min(block, total - start), every_row + start * 8, every_kind + start * 4
+        kind, differences = load(own, 0, 4), 0
         for i in range(count):
-            scratch[i] = kinds[u64(start + i)] * layouts.strides[0]
-            differences |= scratch[i] ^ scratch[0]
-        alike = differences == 0
-        for j in range(len(jobs)):
-            # A few requests before each job, so that waiting and decoding overlap.
-            for i in range(asked, min(start + 2 * _BLOCK + min((j + 1) * share, _BLOCK), total)):
-                row = addresses[u64(i)]
-                for offset in range(0, reach, 64):
+            differences |= load(own, i * 4, 4) ^ kind
+        each = layouts.strides[0] if differences else 0
+        layout = every_layout if differences else every_layout + kind * layouts.strides[0]
+        for j in range(len(table)):
+            # A few requests before each move, so that waiting and delivering overlap.
+            while asked < min(start + max(distance, block) + min((j + 1) * share, block), total):
+                row, offset = addresses[u64(asked)], 0
+                while offset < reach:
                     prefetch(row, offset)
+                    offset += 64
                 prefetch(row, reach)
-                asked = i + 1
-            slot, values, size, stride = table + jobs[j, 0] * 8, jobs[j, 1], jobs[j, 2], jobs[j, 4]
-            t = u64(jobs[j, 5])
-            target = targets[t, 0] + targets[t, 1] * jobs[j, 6] + jobs[j, 3] + start * stride
-            if values != 1:
+                asked += 1
+            slot, t = layout + table[j, SLOT] * 8, u64(table[j, TARGET])
+            values, size, stride = table[j, COUNT], table[j, SIZE], table[j, STRIDE]
+            target = targets[t, 0] + targets[t, 1] * table[j, MEMBER] + table[j, OFFSET]
+            target += start * stride
+            if table[j, SHUFFLE] >= 0:
+                first = every_shuffle + table[j, SHUFFLE] * SHUFFLE_BYTES
+                _shuffle_rows(rows, own, count, first, shuffles.strides[0], target, stride)
+            elif values != 1:
                 for i in range(count):
-                    descriptor = load(slot, scratch[i], 8)
-                    source = load(rows, i * 8, 8) + (descriptor >> OFFSET_SHIFT)
-                    _expand(target + i * stride, source, values, descriptor & _CODE, size)
+                    descriptor = load(slot, load(own, i * 4, 4) * each, 8)
+                    offset, nbytes = descriptor >> OFFSET_SHIFT, values * size
+                    at, source = target + i * stride, load(rows, i * 8, 8) + offset
+                    if descriptor & WIDTH == size and _AHEAD <= nbytes <= _FLIGHT_BYTES:
+                        later = addresses[u64(min(start + i + distance, total - 1))] + offset
+                        _copy_ahead(at, source, nbytes, later)
+                    else:
+                        _expand(at, source, values, descriptor & _CODE, size)
             elif size == 8:
-                _column(rows, places, count, slot, alike, target, stride, 8)
+                _column(rows, own, count, slot, each, target, stride, 8)
             elif size == 4:
-                _column(rows, places, count, slot, alike, target, stride, 4)
+                _column(rows, own, count, slot, each, target, stride, 4)
             elif size == 2:
-                _column(rows, places, count, slot, alike, target, stride, 2)
+                _column(rows, own, count, slot, each, target, stride, 2)
             else:
-                _column(rows, places, count, slot, alike, target, stride, 1)
-    scratch[0] = 0  # Numba frees an array after its last use by name
+                _column(rows, own, count, slot, each, target, stride, 1)
 
 
 @kernel

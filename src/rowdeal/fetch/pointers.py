@@ -50,6 +50,33 @@ def copy(context: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def shuffle(context: Any, target: Any, source: Any, control: Any) -> Any:
+    """Write 16 bytes, each picked from the 16 at `source`.
+
+    `control` has three times 16 bytes: which to pick, a mask of those to keep, and a mask of those
+    to replace by their sign. LLVM makes one instruction of the picking, on x86 and on Arm.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = ir.VectorType(_BYTE, 16)
+
+        def at(base: Any, offset: int = 0) -> Any:
+            return builder.bitcast(_pointer(builder, base, _LONG(offset)), vector.as_pointer())
+
+        given = builder.load(at(args[1]), align=1)
+        picks, keep, extend = (builder.load(at(args[2], i), align=1) for i in (0, 16, 32))
+        picked = zero = ir.Constant(vector, None)
+        for lane in map(_INT, range(16)):
+            value = builder.extract_element(given, builder.extract_element(picks, lane))
+            picked = builder.insert_element(picked, value, lane)
+        signs = builder.sext(builder.icmp_signed("<", picked, zero), vector)
+        result = builder.or_(builder.and_(picked, keep), builder.and_(signs, extend))
+        builder.store(result, at(args[0]), align=1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def prefetch(context: Any, base: Any, offset: Any) -> Any:
     """Start loading a cache line. A bad address is harmless."""
 

@@ -13,8 +13,8 @@ from rowdeal.sources.limits import MAX_ROW_BYTES
 
 kernels = jit.lazy("rowdeal.fetch.pack_kernels")
 
-FORMAT = 1  # part of the cache's key: raise it when segments or encoders change
-TAIL = 8  # the kernels load eight bytes for a value of any width
+FORMAT = 2  # part of the cache's key: raise it when segments or encoders change
+TAIL = 16  # the kernels load up to this many bytes for a value of any width
 
 
 class Segment:

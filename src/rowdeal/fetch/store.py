@@ -9,22 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from rowdeal import jit
+from rowdeal.fetch import moves
 from rowdeal.fetch.fields import Allocate, Fetched, Field, Runs
 from rowdeal.fetch.memory import address
 from rowdeal.fetch.segment import Segment
-from rowdeal.fetch.slots import FAULT_SLOT, OFFSET_SHIFT, WIDTH, Slots
+from rowdeal.fetch.slots import FAULT_SLOT, WIDTH, Slots
 
 kernels = jit.lazy("rowdeal.fetch.gather_kernels")
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _MANY_FIELDS = 32
-_FEWEST_JOINED = 8  # below this, a loop over each row's values is slower than one for each slot
 
 
 class Located(NamedTuple):
     """Packed rows: row i lies at addresses[i] in the form layouts[kinds[i]].
 
-    It is only valid while whatever holds that memory lives.
+    The arrays are contiguous int64, int32 and int64. It is only valid while whatever holds the
+    rows' memory lives.
     """
 
     addresses: np.ndarray
@@ -124,23 +125,28 @@ class Gatherer:
         for (width, dtype), places in alike.items():
             parts = [places] if len(places) > _MANY_FIELDS else [[place] for place in places]
             self._groups += [(part, width, dtype) for part in parts]
-        jobs = []
+        table = []
         for group, (places, width, dtype) in enumerate(self._groups):
             for member, place in enumerate(places):
                 offset, size = 0, dtype.itemsize
                 for slot in range(slots.first[wanted[place]], slots.first[wanted[place] + 1]):
                     count = slots.counts[slot]
-                    jobs.append((slot, count, size, offset, width * size, group, member))
+                    table.append((slot, count, size, offset, width * size, group, member, -1))
                     offset += count * size
-        self._jobs = np.array(jobs, np.int64).reshape(-1, 7)
-        self._joined: tuple[bytes, np.ndarray] = b"", self._jobs
+        # Where each run starts and how long it is go to two more targets.
+        for member, (_, slot, _) in enumerate(self._runs):
+            table += [
+                (slot + 1 + k, 1, 8, 8 * k, 8, len(self._groups) + k, member, -1) for k in (0, 1)
+            ]
+        self._table = np.array(table, np.int64).reshape(-1, 8)
+        self._fitted = b"", moves.plain(self._table)
 
-    def _jobs_for(self, layouts: np.ndarray) -> np.ndarray:
-        seen, jobs = self._joined
-        if len(self._jobs) >= _FEWEST_JOINED and seen != (key := layouts.tobytes()):
-            jobs = _join_jobs(self._jobs, layouts)
-            self._joined = key, jobs
-        return jobs
+    def _moves(self, layouts: np.ndarray) -> moves.Moves:
+        seen, fitted = self._fitted
+        if seen != (key := layouts.tobytes()):
+            fitted = moves.fit(self._table, layouts)
+            self._fitted = key, fitted
+        return fitted
 
     def gather(
         self, located: Located, allocate: Allocate = np.empty, cuts: Cuts | None = None
@@ -158,20 +164,15 @@ class Gatherer:
                 for place, matrix in zip(places, block[:, :rows], strict=True):
                     result[place] = matrix
             targets.append((address(block), block.strides[0]))
-        jobs = self._jobs_for(located.layouts)
+        fitted = self._moves(located.layouts)
         if not self._runs:
-            kernels.gather(*located, jobs, np.array(targets))
+            kernels.gather(*located, *fitted, np.array(targets))
             return result
 
         count = len(self._runs)
         starts, offsets = allocate((count, rows), _INT64), allocate((count, rows + 1), _INT64)
-        more = [
-            (slot + 1 + k, 1, 8, 8 * k, 8, len(targets) + k, member)
-            for member, (_, slot, _) in enumerate(self._runs)
-            for k in range(2)
-        ]
         targets += [(address(starts), 8 * rows), (address(offsets), 8 * rows + 8)]
-        kernels.gather(*located, np.concatenate([jobs, more]), np.array(targets))
+        kernels.gather(*located, *fitted, np.array(targets))
         offsets[:, 0] = 0
         if cuts is not None:
             offsets[:, 1:] = cuts.counts
@@ -185,24 +186,11 @@ class Gatherer:
         return result
 
 
-def _join_jobs(jobs: np.ndarray, layouts: np.ndarray) -> np.ndarray:
-    """One job for each long run of a matrix's slots that all layouts store alike, side by side."""
-    descriptors = layouts[:, jobs[:, 0]]
-    sizes = jobs[:, 1] * (descriptors & WIDTH) << OFFSET_SHIFT
-    follows = (descriptors[:, :-1] + sizes[:, :-1] == descriptors[:, 1:]).all(0)
-    begins = np.append(True, ~follows | (jobs[:-1, 5:] != jobs[1:, 5:]).any(1))
-    runs = np.cumsum(begins)
-    firsts = np.flatnonzero(begins | (np.bincount(runs)[runs] < _FEWEST_JOINED))
-    joined = jobs[firsts]
-    joined[:, 1] = np.add.reduceat(jobs[:, 1], firsts)
-    return joined
-
-
 def first_fault(located: Located) -> int | None:
     """The first of these rows that an encoder rejected."""
     if not (located.layouts[:, FAULT_SLOT] & WIDTH).any():
         return None
     bad = np.empty(len(located.addresses), bool)
-    job = FAULT_SLOT, 1, 1, 0, 1, 0, 0
-    kernels.gather(*located, np.array([job]), np.array([(address(bad), 0)]))
+    move = moves.plain(np.array([(FAULT_SLOT, 1, 1, 0, 1, 0, 0, -1)]))
+    kernels.gather(*located, *move, np.array([(address(bad), 0)]))
     return int(bad.argmax()) if bad.any() else None
