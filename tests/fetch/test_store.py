@@ -61,6 +61,15 @@ def test_many_alike_columns_come_back_stacked_and_apart(dtype, rows, seed):
     assert all(column.flags.c_contiguous for column in apart)
 
 
+@given(st.sampled_from([64, 65, 301, 768, 7001]), st.sampled_from([3, 5000]))
+def test_long_rows_come_back_whatever_their_alignment(width, count):
+    matrix = np.random.default_rng(width).random((50, width), np.float32)
+    fields = [Field(matrix.dtype, (width,)), Field(np.dtype(bool))]
+    store = Store([Packer(fields).pack([[matrix], [np.ones(50, bool)]], Faults(50))])
+    rows = np.arange(min(count, 2_000_000 // width)) * 7 % 50
+    assert np.array_equal(Gatherer(fields, [0]).gather(store.locate(rows))[0], matrix[rows])
+
+
 def test_integers_are_stored_as_narrow_as_their_values_allow():
     fields = [Field(np.dtype(np.int64), (1, 1, 1, 1))]
     pieces = [np.array([[0], [top]]) for top in (0, 255, -129, 2**24 - 1)]

@@ -74,7 +74,11 @@ class Chunk:
 
     def split(self, array: np.ndarray) -> list[np.ndarray]:
         """The batches of an array with an entry for each row."""
-        return [array[start:stop] for start, stop in pairwise(self.bounds)]
+        bounds, even = self.bounds, max(len(self.bounds) - 3, 0)  # the last two may be shorter
+        if even < 4:
+            return [array[start:stop] for start, stop in pairwise(bounds)]
+        first = array[: bounds[even]].reshape(even, bounds[1], *array.shape[1:])
+        return [*first, array[bounds[-3] : bounds[-2]], array[bounds[-2] : bounds[-1]]]
 
 
 class Output(ABC):

@@ -17,7 +17,9 @@ from rowdeal.fetch.fetcher import Feed, Fetcher, Rows
 from rowdeal.threads import Pool, Stop
 
 _CHUNK_SECONDS = 0.05
-_CHUNK_LEAVES = 2048  # making more holds the GIL for longer than a loop should wait
+_FIELD_SECONDS = 40e-6  # each field costs a chunk some calls, which a wide table must spread too
+_CHUNK_LEAVES = 4096  # making more holds the GIL for longer than a loop should wait
+_FEWEST_STEPS = 4
 
 
 class _Epoch:
@@ -40,7 +42,8 @@ class Prefetcher:
         self._lock = threading.Lock()
         self._least_bytes = self._step_bytes = budget.step_bytes
         self._chunk_steps = 1
-        self._most_steps = max(_CHUNK_LEAVES // maker.leaves, 1)
+        self._most_steps = max(_CHUNK_LEAVES // maker.leaves, _FEWEST_STEPS)
+        self._seconds = max(_CHUNK_SECONDS, _FIELD_SECONDS * len(budget.job.recipe.fields))
         self._epochs: deque[_Epoch] = deque()
         self._windows: dict[tuple[_Epoch, int], Future[Rows]] = {}
         self._queue: deque[tuple[Deal, range, Future[Made]]] = deque()
@@ -122,7 +125,7 @@ class Prefetcher:
     def _learn(self, steps: int, made: Made) -> None:
         self._step_bytes = max(made.nbytes / steps, self._least_bytes)
         nbytes = min(CHUNK_BYTES, self._memory / (self._threads + 3))
-        fitting = min(nbytes / self._step_bytes, steps * _CHUNK_SECONDS / max(made.seconds, 1e-6))
+        fitting = min(nbytes / self._step_bytes, steps * self._seconds / max(made.seconds, 1e-6))
         self._chunk_steps = max(int(min(fitting, 4 * self._chunk_steps, self._most_steps)), 1)
 
     def _move(self, deal: Deal, step: int) -> None:

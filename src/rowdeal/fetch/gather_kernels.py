@@ -17,7 +17,7 @@ from rowdeal.fetch.moves import (
     TARGET,
     VECTOR,
 )
-from rowdeal.fetch.pointers import copy, load, prefetch, shuffle, store
+from rowdeal.fetch.pointers import copy, fence, load, prefetch, shuffle, store, stream_line
 from rowdeal.fetch.slots import FIXED, OFFSET_SHIFT, SIGNED, WIDTH
 from rowdeal.jit import kernel
 from rowdeal.order.kernels import last_at_most
@@ -26,6 +26,7 @@ from rowdeal.order.kernels import last_at_most
 _FEW_MOVES, _SMALL_BLOCK, _BLOCK = 4, 16, 64
 _DISTANCE, _FLIGHT_BYTES = 48, 24 << 10  # the most that is asked for in advance
 _WHOLE_BYTES, _AHEAD = 1024, 256  # of a longer row only the start is; its copy asks for the rest
+_CACHED_BYTES = 4 << 20  # a larger output leaves the caches before anyone reads it
 _CODE = SIGNED | WIDTH
 
 u64 = np.uint64
@@ -139,14 +140,20 @@ def _shuffle_rows(
 
 
 @kernel
-def _copy_ahead(target: int, source: int, nbytes: int, later: int) -> None:
+def _copy_ahead(target: int, source: int, nbytes: int, later: int, stream: bool) -> None:
     """Copy at least 64 bytes, and ask for as many from `later` on."""
-    for offset in range(0, nbytes - 64, 64):
+    first, end = -target & 63, nbytes - (target + nbytes & 63)
+    if first:
+        copy(target, source, first)
+    for offset in range(first, end, 64):
         prefetch(later, offset)
-        copy(target + offset, source + offset, 64)
-    prefetch(later, nbytes - 64)
+        if stream:
+            stream_line(target + offset, source + offset)
+        else:
+            copy(target + offset, source + offset, 64)
     prefetch(later, nbytes - 1)
-    copy(target + nbytes - 64, source + nbytes - 64, 64)
+    if end < nbytes:
+        copy(target + end, source + end, nbytes - end)
 
 
 @kernel
@@ -168,7 +175,7 @@ def gather(
     distance = max(min(_FLIGHT_BYTES // fixed, _DISTANCE), 1)
     block = _BLOCK if len(table) > _FEW_MOVES else min(_SMALL_BLOCK, distance)
     share = -(-block // len(table))
-    asked = 0
+    stream, asked = total * fixed > _CACHED_BYTES, 0
     for start in range(0, total, block):
         count, rows, own = min(block, total - start), every_row + start * 8, every_kind + start * 4
         kind, differences = load(own, 0, 4), 0
@@ -197,9 +204,10 @@ def gather(
                     descriptor = load(slot, load(own, i * 4, 4) * each, 8)
                     offset, nbytes = descriptor >> OFFSET_SHIFT, values * size
                     at, source = target + i * stride, load(rows, i * 8, 8) + offset
-                    if descriptor & WIDTH == size and _AHEAD <= nbytes <= _FLIGHT_BYTES:
+                    if descriptor & WIDTH == size and nbytes >= _AHEAD:
                         later = addresses[u64(min(start + i + distance, total - 1))] + offset
-                        _copy_ahead(at, source, nbytes, later)
+                        later = later if nbytes <= _FLIGHT_BYTES else source + _FLIGHT_BYTES // 4
+                        _copy_ahead(at, source, nbytes, later, stream and nbytes > _WHOLE_BYTES)
                     else:
                         _expand(at, source, values, descriptor & _CODE, size)
             elif size == 8:
@@ -210,6 +218,7 @@ def gather(
                 _column(rows, own, count, slot, each, target, stride, 2)
             else:
                 _column(rows, own, count, slot, each, target, stride, 1)
+    fence()
 
 
 @kernel

@@ -50,6 +50,27 @@ def copy(context: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def stream_line(context: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes to a multiple of 64, past the caches. Call `fence` before others read them."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(_LONG, 8).as_pointer()
+        value = builder.load(builder.inttoptr(args[1], line), align=1)
+        written = builder.store(value, builder.inttoptr(args[0], line), align=64)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def fence(context: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
 def shuffle(context: Any, target: Any, source: Any, control: Any) -> Any:
     """Write 16 bytes, each picked from the 16 at `source`.
 
