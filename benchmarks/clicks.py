@@ -116,7 +116,7 @@ def beside_a_step() -> Result:
     with rowdeal.torch.Loader(workloads.clicks(), BATCH, columns=starts.STACKED) as loader:
         ready = [next(iter(loader))] * len(loader)
         ours, theirs = side_by_side(
-            lambda: timed(train, loader), lambda: timed(train, ready), warm=0
+            lambda: timed(train, loader), lambda: timed(train, ready), rounds=7
         )
     what = "an epoch beside a 0.5 ms Python step"
     return Result(what, ours, theirs, "the loop on ready-made batches", "s", at_most=1.1)

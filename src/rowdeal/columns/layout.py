@@ -17,7 +17,7 @@ MAX_DEPTH = 32
 _MANY = 256
 
 #: Takes the per-batch values of its outputs from an iterator, and gives its part of each batch.
-_Builder = Callable[[Iterator[Sequence[Any]]], Iterable[Any]]
+_Builder = Callable[[Iterator[Iterable[Any]]], Iterable[Any]]
 
 
 class Layout:
@@ -46,7 +46,7 @@ class Layout:
         parts = [self._bind(entry, view, target, depth + 1) for entry in entries]
         wide = len(parts) > _MANY and all(part is next for part in parts)
 
-        def rows(leaves: Iterator[Sequence[Any]]) -> Iterable[tuple[Any, ...]]:
+        def rows(leaves: Iterator[Any]) -> Iterable[tuple[Any, ...]]:
             if not wide:
                 return zip(*[part(leaves) for part in parts], strict=True)
             # An iterator for each output, as `zip` makes, would set off full collections.
@@ -64,9 +64,10 @@ class Layout:
         """For each output, its value in each batch. `fields` are as in `recipe.wanted`."""
         values: list[Any] = []
         at = 0
-        cuts = [(slice(*ends), 0) for ends in pairwise(chunk.bounds)]
+        wide = len(self.outputs) > _MANY
+        cuts = [(slice(*ends), 0) for ends in pairwise(chunk.bounds)] if wide else []
         for output in self.outputs:
-            if output.bare:  # the garbage collector soon ignores a tuple of arrays
+            if wide and output.bare:  # the garbage collector soon ignores a tuple of arrays
                 values.append(tuple(map(fields[at].__getitem__, cuts)))
                 at += 1
                 continue
@@ -76,7 +77,12 @@ class Layout:
 
     def assemble(self, per_output: Sequence[Sequence[Any]]) -> list[Any]:
         """The batches, from what `deliver` gives."""
-        return list(self._build(iter(per_output)))
+        return list(self.assemble_lazily(per_output))
+
+    def assemble_lazily(self, per_output: Sequence[Iterable[Any]]) -> Iterator[Any]:
+        if len(per_output) > _MANY:
+            per_output = list(map(tuple, per_output))
+        return iter(self._build(iter(per_output)))
 
     def structure(self, values: Sequence[Any]) -> Any:
         """One batch, from one value for each output."""

@@ -1,7 +1,8 @@
 """Making the batches of several steps at once: fetch, deliver, transform, convert."""
 
+import operator
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,14 @@ Transform = Callable[[Any, np.random.Generator], Any]
 
 
 class Made(NamedTuple):
-    #: (rows, batch) for each step, up to the one that raised `error`.
-    batches: list[tuple[int, Any]]
+    #: Of each step up to the one that raised `error`, the batch and its rows.
+    batches: Iterator[Any]
+    rows: list[int]
     error: Exception | None
     nbytes: int
-    #: Processor time, which unlike wall time leaves out waiting for the GIL.
-    seconds: float
+    #: Of the processor, and of waiting for the GIL or a read.
+    busy_seconds: float
+    idle_seconds: float
 
 
 class Maker:
@@ -48,7 +51,7 @@ class Maker:
     def make(self, deal: Deal, steps: range, source: Rows, at: int) -> Made:
         """`at` rows of `source` come before those of these steps."""
         job, layout, packing, plan = self._job, self._layout, self._packing, deal.plan
-        start, nbytes = time.thread_time(), 0
+        start, busy, nbytes = time.perf_counter(), time.thread_time(), 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
             nonlocal nbytes
@@ -71,31 +74,33 @@ class Maker:
         chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)
         with job.meter.timing("decode"):
             values = layout.deliver(fields, chunk)
-            if self._converter is not None and self._transform is None:
-                values = list(map(self._converter.convert, values))
-            counts = map(int.__sub__, bounds[1:], bounds)
-            batches = list(zip(counts, layout.assemble(values), strict=True))
-        error = None
+            converter = self._converter if self._transform is None else None
+            leaves = values if converter is None else list(map(converter.convert_lazily, values))
+            batches = layout.assemble_lazily(leaves)
+        counts, error = list(map(operator.sub, bounds[1:], bounds)), None
         if self._transform is not None:
             with job.meter.timing("transform"):
-                error = self._transform_all(self._transform, deal, steps, batches)
-        return Made(batches, error, nbytes + 2 * rows.nbytes, time.thread_time() - start)
+                done, error = self._transform_all(deal, zip(steps, counts, batches, strict=True))
+            batches, counts = iter(done), counts[: len(done)]
+        busy = time.thread_time() - busy
+        idle = time.perf_counter() - start - busy
+        return Made(batches, counts, error, nbytes + 2 * rows.nbytes, busy, idle)
 
     def _transform_all(
-        self, transform: Transform, deal: Deal, steps: range, batches: list[tuple[int, Any]]
-    ) -> Exception | None:
-        plan = deal.plan
-        for index, (step, (rows, batch)) in enumerate(zip(steps, batches, strict=True)):
+        self, deal: Deal, batches: Iterable[tuple[int, int, Any]]
+    ) -> tuple[list[Any], Exception | None]:
+        assert self._transform is not None
+        plan, done = deal.plan, []
+        for step, rows, batch in batches:
             try:
                 self._job.stop.check()
                 key = derive_key("transform", plan.seed, deal.epoch, step, plan.ranks.rank)
-                result = transform(batch, np.random.default_rng(key))
-                batches[index] = rows, finish(result, rows, self._converter)
+                result = self._transform(batch, np.random.default_rng(key))
+                done.append(finish(result, rows, self._converter))
             except Exception as error:
                 error.add_note(f"in the transform, at step {step} of epoch {deal.epoch}")
-                del batches[index:]
-                return error
-        return None
+                return done, error
+        return done, None
 
 
 def finish(value: Any, rows: int | None, converter: Converter | None, path: str = "") -> Any:

@@ -1,6 +1,6 @@
 """What a framework's loader supplies to turn NumPy arrays into its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,13 @@ class Converter:
         if isinstance(leaves[0], Ragged):
             return self.lists(*map(list, zip(*leaves, strict=True)))
         return self.arrays(list(leaves))  # JAX tells a tuple from a list
+
+    def convert_lazily(self, leaves: list[Any]) -> Iterable[Any]:
+        """As `convert`, but work that is all Python may be left to the loop's thread.
+
+        It needs the GIL wherever it runs, and there it neither contends for it nor piles up objects.
+        """
+        return self.convert(leaves)
 
     def hold(self, array: np.ndarray, path: str) -> np.ndarray:
         """An array from a transform, in the type in which the target receives such values."""

@@ -7,11 +7,13 @@ thread that takes batches hands out all the work, so nothing runs far ahead of i
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, wait
+from itertools import islice
 from typing import Any
 
 from rowdeal.deal.batches import Made, Maker
-from rowdeal.deal.budget import CHUNK_BYTES, Budget
+from rowdeal.deal.budget import CHUNK_BYTES, PATIENT_BYTES, Budget
 from rowdeal.deal.plan import Deal, Place, Plan
 from rowdeal.fetch.fetcher import Feed, Fetcher, Rows
 from rowdeal.threads import Pool, Stop
@@ -20,6 +22,8 @@ _CHUNK_SECONDS = 0.05
 _FIELD_SECONDS = 40e-6  # each field costs a chunk some calls, which a wide table must spread too
 _CHUNK_LEAVES = 4096  # making more holds the GIL for longer than a loop should wait
 _FEWEST_STEPS = 4
+_PAUSES = 12  # in each chunk, beside a busy loop
+_IDLE_SECONDS, _OFTEN = 0.006, 6  # so many chunks in a row that waited so long mean a busy loop
 
 
 class _Epoch:
@@ -39,9 +43,9 @@ class Prefetcher:
         self._threads, self._memory = fetcher.threads, budget.batches
         self._making = Pool(fetcher.threads, self._stop)
         self._loading, self._preparing = Pool(1, self._stop), Pool(1, self._stop)
-        self._lock = threading.Lock()
+        self._lock, self._turns = threading.Lock(), plan.turns
         self._least_bytes = self._step_bytes = budget.step_bytes
-        self._chunk_steps = 1
+        self._chunk_steps, self._held_up = 1, 0
         self._most_steps = max(_CHUNK_LEAVES // maker.leaves, _FEWEST_STEPS)
         self._seconds = max(_CHUNK_SECONDS, _FIELD_SECONDS * len(budget.job.recipe.fields))
         self._epochs: deque[_Epoch] = deque()
@@ -52,11 +56,12 @@ class Prefetcher:
     def _clear(self) -> None:
         while self._queue:
             self._queue.pop()[2].cancel()
-        # The batches at hand are those of `_deal` from `_step` on.
-        self._ready: deque[tuple[int, Any]] = deque()
+        # The batches at hand are those of `_deal` from `_step` on; `_rows` has their sizes, reversed.
+        self._ready: Iterator[Any] = iter(())
+        self._rows: list[int] = []
         self._error: Exception | None = None
         self._deal: Deal | None = None
-        self._step = 0
+        self._step = self._pause_at = 0
         #: The next chunk to hand out: its epoch, the steps left, and its window's rows before it.
         self._ahead: tuple[_Epoch, range, int] | None = None
 
@@ -80,18 +85,31 @@ class Prefetcher:
     def take(self, deal: Deal, step: int) -> Any:
         """The batch of this step. It is at hand if the one before it was the last taken."""
         with self._lock:
-            if step != self._step or deal is not self._deal or not self._ready:
-                self._fill(deal, step)
-            rows, batch = self._ready.popleft()
-            self._step = step + deal.steps.step
-            self._meter.batches += 1
-            self._meter.rows += rows
-            return batch
+            if step != self._step or deal is not self._deal or len(self._rows) <= self._pause_at:
+                self._advance(deal, step)
+            self._step, meter = step + self._turns, self._meter
+            meter.batches += 1
+            meter.rows += self._rows.pop()
+            try:
+                return next(self._ready)
+            except BaseException:  # such as Ctrl-C, with the batch half made
+                self._clear()
+                raise
 
     def take_some(self, deal: Deal, steps: range) -> list[Any]:
         """The batch of the first of these steps, and of those after it that are at hand."""
         first = self.take(deal, steps[0])
-        return [first, *(self.take(deal, step) for step in steps[1 : len(self._ready) + 1])]
+        return [first, *(self.take(deal, step) for step in steps[1 : len(self._rows) + 1])]
+
+    def _advance(self, deal: Deal, step: int) -> None:
+        if step != self._step or deal is not self._deal or not self._rows:
+            self._fill(deal, step)
+        elif not all(future.done() for _, _, future in islice(self._queue, self._threads)):
+            # A loop that often drops the GIL for an instant, as freeing a tensor does, restarts
+            # the timer of a thread that waits for it, which then never gets its turn.
+            time.sleep(0)
+        if self._held_up >= _OFTEN:
+            self._pause_at = max(len(self._rows) - max(self._chunk_steps // _PAUSES, 1), 0)
 
     def _fill(self, deal: Deal, step: int) -> None:
         start = time.perf_counter()
@@ -105,9 +123,9 @@ class Prefetcher:
             self._hand_out(look_ahead=not moved)
             _, steps, future = self._queue.popleft()
             made = future.result()
-            if made.error is not None and not made.batches:
+            if made.error is not None and not made.rows:
                 raise made.error
-            self._ready, self._error = deque(made.batches), made.error
+            self._ready, self._rows, self._error = made.batches, made.rows[::-1], made.error
             self._deal, self._step = deal, step
             self._learn(len(steps), made)
             self._hand_out(look_ahead=not moved)
@@ -124,8 +142,13 @@ class Prefetcher:
 
     def _learn(self, steps: int, made: Made) -> None:
         self._step_bytes = max(made.nbytes / steps, self._least_bytes)
-        nbytes = min(CHUNK_BYTES, self._memory / (self._threads + 3))
-        fitting = min(nbytes / self._step_bytes, steps * self._seconds / max(made.seconds, 1e-6))
+        if self._held_up < _OFTEN:
+            self._held_up = self._held_up + 1 if made.idle_seconds > _IDLE_SECONDS else 0
+        wanted = CHUNK_BYTES if self._held_up < _OFTEN else PATIENT_BYTES
+        nbytes = min(wanted, self._memory / (self._threads + 3))
+        fitting = min(
+            nbytes / self._step_bytes, steps * self._seconds / max(made.busy_seconds, 1e-6)
+        )
         self._chunk_steps = max(int(min(fitting, 4 * self._chunk_steps, self._most_steps)), 1)
 
     def _move(self, deal: Deal, step: int) -> None:

@@ -1,12 +1,12 @@
 """NumPy arrays into tensors, and tensors onto a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from rowdeal.columns.output import Target
+from rowdeal.columns.output import Ragged, Target
 from rowdeal.deal.ahead import Send
 from rowdeal.deal.convert import Converter, map_leaves
 
@@ -25,6 +25,14 @@ class Tensors(Converter):
             return [torch.from_numpy(a.view(np.int16)).view(torch.bfloat16) for a in arrays]
         return list(map(torch.from_numpy if kind in "biufc" else np.ndarray.tolist, arrays))
 
+    def convert_lazily(self, leaves: list[Any]) -> Iterable[Any]:
+        ragged = isinstance(leaves[0], Ragged)
+        if (leaves[0].values if ragged else leaves[0]).dtype.kind not in "biufc":
+            return self.convert(leaves)
+        if ragged:
+            return map(Ragged, *(map(torch.from_numpy, part) for part in zip(*leaves, strict=True)))
+        return map(torch.from_numpy, leaves)
+
 
 class PinnedTensors(Tensors):
     """Torch's allocator reuses a pinned buffer only once the copies out of it have ended."""
@@ -36,6 +44,9 @@ class PinnedTensors(Tensors):
     def arrays(self, arrays: list[np.ndarray]) -> list[Any]:
         with torch.cuda.device(self._device):  # a new thread would start a context on device 0
             return [_each_tensor(torch.Tensor.pin_memory, t) for t in super().arrays(arrays)]
+
+    def convert_lazily(self, leaves: list[Any]) -> Iterable[Any]:
+        return self.convert(leaves)
 
 
 def as_device(device: Any) -> torch.device | None:
