@@ -63,9 +63,9 @@ def spill(cap: bool = False) -> Iterator[Result]:
 
 @case
 def spill_10x(cap: bool = False) -> Iterator[Result]:
-    ours, peak, note = spilled(workloads.clicks_10x(), LARGE, 1, cap)
+    ours, peak, note = spilled(workloads.clicks_10x(), LARGE, 3, cap)
     what, against = f"10x clicks in {figure(LARGE, 'bytes')}", "rowdeal on clicks, spilling"
-    yield Result(f"{what}, second epoch", ours, spill_rate(cap), against, at_least=0.6, note=note)
+    yield Result(f"{what}, later epochs", ours, spill_rate(cap), against, at_least=0.6, note=note)
     yield _memory(what, peak, LARGE, note)
 
 

@@ -51,6 +51,9 @@ class Pool:
             thread.start()
         return future
 
+    def run_all(self, task: Callable[[Any, Stop], T], items: Sequence[Any], stop: Stop) -> list[T]:
+        return [future.result() for future in [self.submit(task, item, stop) for item in items]]
+
     def _work(self) -> None:
         while self._run(self._tasks.get()):
             pass
@@ -97,6 +100,6 @@ def run_all(
         return [task(items[0], stop)]
     pool = Pool(threads, stop)
     try:
-        return [future.result() for future in [pool.submit(task, item, stop) for item in items]]
+        return pool.run_all(task, items, stop)
     finally:
         pool.close()

@@ -13,6 +13,8 @@ from rowdeal.fetch.segment import Segment
 
 BLOCK_BYTES = 8 << 20
 _COLUMN_BYTES = 32 << 10  # of each column in a block, or wide tables would spend it all on calls
+#: Arrow's allocator keeps many times what a thread needs, which a smaller budget cannot spare.
+_TIGHT_BYTES = 256 << 20
 _COPIES = 6  # blocks' worth of memory that a thread takes: pages, batch, fields and segment
 
 
@@ -46,10 +48,12 @@ def pack_blocks(
 
     A block gives one segment, unless it holds more of a column than one Arrow array can.
     """
+    reader = job.reader
     largest = max(stop - start for start, stop in pairwise(bounds))
-    batches = job.reader.scan(job.recipe.columns, bounds[0], bounds[-1], largest)
+    batches = reader.scan(job.recipe.columns, bounds[0], bounds[-1], largest)
     held: list[pa.RecordBatch] = []
-    for start, stop in pairwise(bounds):
+    for first, stop in pairwise(bounds):
+        start = first
         with job.meter.reading():
             rows = sum(batch.num_rows for batch in held)
             while rows < stop - start:
@@ -69,6 +73,9 @@ def pack_blocks(
             segment = pack_batch(job, block.pop(0), start, allocate)
             start += segment.rows
             yield segment
+        ends_partition = reader.partition_of(stop) != reader.partition_of(first)
+        if ends_partition and job.memory < _TIGHT_BYTES * job.threads:
+            pa.default_memory_pool().release_unused()
 
 
 def pack_batch(

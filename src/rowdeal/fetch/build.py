@@ -17,6 +17,7 @@ from rowdeal.fetch.store import Store
 from rowdeal.threads import Stop, run_all
 
 _SHARE_BYTES = 64 << 20
+_PAGE_BYTES = 2 << 20  # of a column in a file, as stored and as decompressed
 _BAR_DELAY = 1  # seconds
 
 Share = tuple[int, int]
@@ -36,11 +37,14 @@ def shares(job: Job) -> list[Share]:
 
 
 def builders(job: Job) -> int:
-    """How many threads pack at once. A remote read may hold a whole partition's pages."""
-    if not job.reader.remote:
+    """How many threads pack at once. Each holds a page of every column, and more if remote."""
+    reader = job.reader
+    if reader.in_memory:
         return job.threads
-    largest = float(np.diff(job.reader.starts).max()) * job.row_bytes
-    return min(job.readers, max(int(job.memory / 2 / largest), job.threads))
+    held = float(np.diff(reader.starts).max()) * job.row_bytes
+    pages = min(held, _PAGE_BYTES * len(job.recipe.columns))
+    local = min(job.threads, int(job.memory / 1.5 / max(pages, 1)))
+    return max(local, min(job.readers, int(job.memory / 2 / held)), 1)
 
 
 def pack_share(
@@ -76,7 +80,6 @@ def progress(job: Job) -> Iterator[Callable[[int], object]]:
             yield advance
     finally:
         pa.default_memory_pool().release_unused()
-        pa.system_memory_pool().release_unused()
 
 
 def build_in_memory(job: Job, limit: int) -> Store:

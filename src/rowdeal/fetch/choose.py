@@ -17,7 +17,7 @@ from rowdeal.sources.reader import Reader
 
 LARGE_ROW_BYTES = 8 << 10
 _COLUMN_BYTES = 256  # a point read makes calls for each column, so narrow ones are better packed
-#: Decoded data up to this size is quicker to decode again than to keep on disk.
+#: Decoded data up to this size is quicker to pack in each process than to share.
 SMALL_BYTES = 64 << 20
 _STORE_SHARE = 0.85  # of the memory; decoding takes the rest
 
@@ -52,7 +52,7 @@ def propose(job: Job, access: Access) -> tuple[str, str]:
     if reader.fork_safe or not access.unplanned:
         if reader.random_access and job.row_bytes >= large:
             return "points", "the rows are large and can be read one by one"
-        if getattr(reader, "shared", False) and job.processes > 1:
+        if getattr(reader, "shared", False) and job.processes > 1 and not _small(job):
             return "points", "the workers share one copy of the rows"
     if _in_use(job) is not None:
         return "resident", "another loader holds the rows"
@@ -66,6 +66,10 @@ def propose(job: Job, access: Access) -> tuple[str, str]:
     if access.unplanned or _fits(job, len(reader), job.memory * job.processes):
         return "resident", _FITS
     return "spill", _EXCEEDS
+
+
+def _small(job: Job) -> bool:
+    return len(job.reader) * job.row_bytes <= SMALL_BYTES
 
 
 def _fits(job: Job, rows: float, memory: int) -> bool:
@@ -115,7 +119,7 @@ def _build(job: Job, access: Access, likely_fits: bool) -> Store | DiskStore | N
     reader = job.reader
     if reader.in_memory:
         return in_memory()
-    small = len(reader) * job.row_bytes <= SMALL_BYTES and not reader.remote
+    small = _small(job) and not reader.remote
     small &= not (access.unplanned and job.processes > 1)  # or each would hold a copy
     private = likely_fits and (small or reader.identity() is None)
     if private and (store := in_memory()):

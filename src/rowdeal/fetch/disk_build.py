@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
 import xxhash
 
 from rowdeal.fetch import cache
@@ -28,8 +27,6 @@ from rowdeal.fetch.segment import FORMAT
 from rowdeal.threads import Stop, run_all
 
 T = TypeVar("T")
-
-_BYTE = np.dtype(np.uint8)
 
 
 def cache_key(job: Job) -> str | None:
@@ -78,7 +75,7 @@ class _Writer:
         self, descriptor: int, share: Share, stop: Stop, advance: Callable[[int], object]
     ) -> list[Record]:
         job, records = self._job, []
-        for segment in pack_share(job, share, stop, lambda n: self._scratch.allocate((n,), _BYTE)):
+        for segment in pack_share(job, share, stop, self._scratch.take):
             data, rows = segment.buffer, segment.rows
             with self._lock:
                 offset, self._end = self._end, self._end + len(data)

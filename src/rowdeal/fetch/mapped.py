@@ -53,7 +53,7 @@ class MappedStore(Store):
         with self.guard(), job.meter.timing("read"):
             for name, file in disk.files.items():
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                advise_huge_pages(mapping)
+                advise_huge_pages(mapping, len(mapping))
                 buffers[name] = np.frombuffer(mapping, np.uint8)
             checked = run_all(check, parts, job.threads, job.stop)
             super().__init__([segment for part in checked for segment in part])

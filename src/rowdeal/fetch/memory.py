@@ -16,10 +16,10 @@ def address(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
-def advise_huge_pages(mapping: mmap.mmap) -> None:
+def advise_huge_pages(mapping: mmap.mmap, nbytes: int) -> None:
     """Random access to small pages mostly waits for the page tables."""
     with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, nbytes - nbytes % _HUGE_PAGE)
 
 
 def pages(nbytes: int) -> np.ndarray:
@@ -28,7 +28,7 @@ def pages(nbytes: int) -> np.ndarray:
         return np.empty(nbytes, np.uint8)
     # Linux aligns a mapping for huge pages only if its length is a multiple of them.
     mapping = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    advise_huge_pages(mapping)
+    advise_huge_pages(mapping, nbytes)
     return np.frombuffer(mapping, np.uint8, nbytes)
 
 
@@ -70,6 +70,9 @@ class Recycler:
         with self._lock:
             buffer, offset = self._find(size) or self._make(size)
             return np.ndarray(shape, dtype, buffer, offset)
+
+    def take(self, nbytes: int) -> np.ndarray:
+        return self.allocate((nbytes,), np.dtype(np.uint8))
 
     def _find(self, size: int) -> tuple[np.ndarray, int] | None:
         # Oldest first, and only a few: the caller may be keeping thousands.

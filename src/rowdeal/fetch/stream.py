@@ -1,5 +1,6 @@
 """The stream fetcher: for local orders, the few blocks that the next window needs."""
 
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from rowdeal.fetch.blocks import block_rows, cut, pack_blocks
 from rowdeal.fetch.build import builders
 from rowdeal.fetch.fetcher import Feed, Fetcher, Job, Rows, Wants, pieces
+from rowdeal.fetch.memory import Arena, Recycler
 from rowdeal.fetch.resident import Resident
 from rowdeal.fetch.segment import Segment
 from rowdeal.fetch.store import Finder, Store
-from rowdeal.threads import Stop, run_all
+from rowdeal.threads import Pool, Stop
 
 #: Windows of the order in memory at once: batches straddle two while the next is read.
 WINDOWS_HELD = 3.5
@@ -36,6 +38,11 @@ class Stream(Fetcher):
         self._window_rows = max(reach * lanes, int(min(busy, affordable)))
         #: Later epochs need not read again.
         self._keep = len(reader) * job.row_bytes <= job.memory / 2
+        # Fresh pages cost more than packing, and so do those that a new thread's allocator takes.
+        recycler = Recycler(int(job.memory * 0.75))
+        self._allocate = Arena().take if self._keep else recycler.take
+        self._pool = Pool(self._readers, Stop(job.stop))
+        weakref.finalize(self, self._pool.close)
         self._held: dict[int, list[Segment]] = {}
         #: Readers that stopped within a partition, by the block that they would give next.
         self._cursors: dict[int, Iterator[Segment]] = {}
@@ -55,7 +62,7 @@ class Stream(Fetcher):
             near = {b + d for b in blocks for d in (-1, 0, 1)}
             self._held = {b: segments for b, segments in self._held.items() if b in near}
         runs = self._runs([block for block in blocks if block not in self._held])
-        for found in run_all(self._read, runs, self._readers, stop):
+        for found in self._pool.run_all(self._read, runs, stop):
             self._held.update(found)
         for block in list(self._cursors)[: -self._most_cursors]:
             del self._cursors[block]
@@ -83,7 +90,8 @@ class Stream(Fetcher):
         if not self.job.reader.random_access:
             end = int(np.searchsorted(self._partitions, self._partitions[run.start], "right"))
         cursor = self._cursors.pop(run.start, None)
-        cursor = cursor or pack_blocks(self.job, self._bounds[run.start : end + 1].tolist())
+        bounds = self._bounds[run.start : end + 1].tolist()
+        cursor = cursor or pack_blocks(self.job, bounds, self._allocate)
         found: dict[int, list[Segment]] = {}
         for block in run:
             stop.check()

@@ -129,7 +129,7 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
     if pa.types.is_floating(kind):
         array = array.cast(pa.float64())
     valid = pc.invert(array.is_null(nan_is_null=True))
-    present = valid.to_numpy(zero_copy_only=False)
+    present = _numbers(valid)
     if not present.any():
         return
     yield present.tobytes()
@@ -139,7 +139,7 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
             pa.list_(entries.type), len(array), parts, -1, array.offset, [entries]
         )
     if is_list(array.type):
-        yield _integers(pc.list_value_length(array).drop_null().to_numpy())
+        yield _integers(_numbers(pc.list_value_length(array).drop_null()))
         yield from _canonical(array.flatten())
     elif pa.types.is_struct(kind):
         for name, place in sorted((field.name, place) for place, field in enumerate(kind)):
@@ -148,7 +148,7 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
                 yield from _canonical(pc.struct_field(array, [place]))
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         # As floats, which pandas makes of integers with nulls; then the bits that floats lose.
-        values = array.filter(valid).to_numpy(zero_copy_only=False)
+        values = _numbers(array.filter(valid))
         floats = values.astype("<f8") + 0.0
         yield floats.tobytes()
         if pa.types.is_integer(kind):
@@ -157,7 +157,7 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
                 yield _integers(lost)
     elif pa.types.is_date(kind) or hasattr(kind, "unit"):
         ticks = array.filter(valid).view(pa.int32() if kind.bit_width == 32 else pa.int64())
-        values = ticks.to_numpy().astype(np.int64) * (86400 if kind == pa.date32() else 1)
+        values = _numbers(ticks).astype(np.int64) * (86400 if kind == pa.date32() else 1)
         per_second = _PER_SECOND[getattr(kind, "unit", "ms" if kind == pa.date64() else "s")]
         yield _integers(values // per_second)
         yield _integers(values % per_second * (10**9 // per_second))
@@ -167,6 +167,11 @@ def _canonical(array: pa.Array) -> Iterator[bytes]:
                 value = value.normalize(Context(prec=80))
             if value is not None:
                 yield value if isinstance(value, bytes) else str(value).encode()
+
+
+def _numbers(array: pa.Array) -> np.ndarray:
+    """Unlike `to_numpy`, this does not import pandas, which would be much of a restart."""
+    return np.from_dlpack(array.cast(pa.uint8()) if array.type == pa.bool_() else array)
 
 
 def _integers(values: np.ndarray) -> bytes:

@@ -86,8 +86,7 @@ class ParquetFiles(TableFiles):
         if footer is None:
             size = self.files[index].size
             handle.prefetch([(max(size - _TAIL_BYTES, 0), min(size, _TAIL_BYTES))])
-        # Arrow's default allocator holds on to several times what a read needs.
-        reader = pq.ParquetReader(pa.system_memory_pool())
+        reader = pq.ParquetReader()
         reader.open(
             handle.stream,
             metadata=footer,
