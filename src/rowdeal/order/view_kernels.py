@@ -13,6 +13,7 @@ MARK_EVERY = 64  # blocks between the counts that a mixture keeps
 RING = 16  # rows of a weighted draw that are rotated together
 
 _RUN = 512
+_FEW_RANGES = 24
 _SLACK = 2.0**-20  # a quota this near a whole number is taken for it
 
 u32, u64 = np.uint32, np.uint64
@@ -234,11 +235,22 @@ def group(
     Value i goes to grouped[places[i]], and range k to bounds[k]:bounds[k + 1]. `bounds` starts
     at 0, and has one entry more than `starts`.
     """
-    for i in range(len(values)):
-        places[i] = k = last_at_most(starts, 0, len(starts) - 1, values[i])
-        bounds[u64(k + 2)] += 1
-    for k in range(2, len(bounds)):
-        bounds[k] += bounds[k - 1]
+    if len(starts) <= _FEW_RANGES:  # comparing with every start vectorises, unlike a search
+        for i in range(len(values)):
+            places[i] = 0
+        for k in range(1, len(starts) - 1):
+            start, above = starts[k], 0
+            for i in range(len(values)):
+                places[i] += values[i] >= start
+                above += values[i] >= start
+            bounds[k + 1] = len(values) - above
+        bounds[-1] = len(values)
+    else:
+        for i in range(len(values)):
+            places[i] = k = last_at_most(starts, 0, len(starts) - 1, values[i])
+            bounds[u64(k + 2)] += 1
+        for k in range(2, len(bounds)):
+            bounds[k] += bounds[k - 1]
     for i in range(len(values)):
         k = places[i]
         places[i] = place = bounds[u64(k + 1)]
