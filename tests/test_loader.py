@@ -9,6 +9,7 @@ import sys
 import termios
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -160,6 +161,41 @@ def test_closing_or_dropping_a_loader_ends_its_threads():
 
 
 @pytest.mark.slow
+def test_threads_that_start_one_loader_together_each_finish_their_pass(tmp_path):
+    pq.write_table(pa.table(DATA), tmp_path / "rows.parquet")
+
+    def run(loader):
+        together.wait()
+        return sorted(np.concatenate(list(loader)))
+
+    for _ in range(5):
+        together, loader = threading.Barrier(4), rowdeal.Loader(tmp_path, 10, columns="id")
+        with loader, ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(run, [loader] * 4)) == [list(range(1000))] * 4
+
+
+@pytest.mark.slow
+def test_a_pass_from_before_a_fork_is_an_error_and_steps_carry_on():
+    code = """
+import os, signal, numpy as np, rowdeal
+loader = rowdeal.Loader(np.arange(10_000), 10)
+batches = iter(loader)
+seen = [next(batches), next(batches)]
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(20)
+try:
+    for batch in batches:
+        seen.append(batch)
+except RuntimeError as error:
+    print(error)
+seen += loader.steps(len(loader) - loader.step)
+assert sorted(np.concatenate(seen)) == list(range(10_000))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "before the process forked" in done.stdout
+
+
 def test_importing_rowdeal_imports_no_heavy_library():
     heavy = "numba torch tensorflow jax lance ray pandas polars duckdb PIL"
     code = f"import sys, rowdeal; print(sorted(set({heavy!r}.split()) & set(sys.modules)))"

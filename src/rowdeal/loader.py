@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -273,12 +274,17 @@ class Loader:
         self._start()
 
     def _start(self) -> Prefetcher:
-        plan, running = self._plan(), self._prefetcher
+        plan = self._plan()
         self._check_agreement(plan)
         if self._pid != os.getpid():
-            self._pid, self._meter = os.getpid(), Meter()
-        elif running is not None and running.plan == plan:
-            return running
+            self._pid, self._meter, self._starting = os.getpid(), Meter(), threading.RLock()
+        with self._starting:  # or a second thread would close what the first has just started
+            running = self._prefetcher
+            if running is not None and running.pid == self._pid and running.plan == plan:
+                return running
+            return self._start_anew(plan)
+
+    def _start_anew(self, plan: Plan) -> Prefetcher:
         ranks, reader = plan.ranks, self._view.reader
         if ranks.world_size > 1 and not reader.repeatable:
             raise DataError(
@@ -341,12 +347,12 @@ class Loader:
         # A transform sees NumPy's own types.
         target = self._target() if self._transform is None else Target()
         self._bound = self._layout(self._columns, self._view, target)
-        self._pid, self._meter = os.getpid(), Meter()
+        self._pid, self._meter, self._starting = os.getpid(), Meter(), threading.RLock()
         self._prefetcher = self._release = None
         self._facts = {"fetcher": None, "reason": None, "threads": None}
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_bound", "_meter", "_prefetcher", "_release")
+        local = ("_bound", "_meter", "_prefetcher", "_release", "_starting")
         kept = {key: value for key, value in self.__dict__.items() if key not in local}
         return {**kept, "_position": copy.copy(self._position)}
 

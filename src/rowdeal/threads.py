@@ -49,6 +49,9 @@ class Pool:
             thread = threading.Thread(target=self._work, name="rowdeal", daemon=True)
             self._threads.append(thread)
             thread.start()
+        if self._stop.is_set():  # closed meanwhile: the threads may have left without the task
+            self._tasks.put(None)
+            raise CancelledError
         return future
 
     def run_all(self, task: Callable[[Any, Stop], T], items: Sequence[Any], stop: Stop) -> list[T]:

@@ -4,6 +4,7 @@ Steps are made in *chunks*, because every call into Python has to win the GIL fr
 thread that takes batches hands out all the work, so nothing runs far ahead of it.
 """
 
+import os
 import threading
 import time
 from collections import deque
@@ -39,6 +40,7 @@ class _Epoch:
 class Prefetcher:
     def __init__(self, plan: Plan, fetcher: Fetcher, maker: Maker, budget: Budget) -> None:
         self.plan, self._meter, self._stop = plan, budget.job.meter, budget.job.stop
+        self.pid = os.getpid()
         self._tools: tuple[Fetcher, Maker] | None = fetcher, maker
         self._threads, self._memory = fetcher.threads, budget.batches
         self._making = Pool(fetcher.threads, self._stop)
@@ -56,7 +58,7 @@ class Prefetcher:
     def _clear(self) -> None:
         while self._queue:
             self._queue.pop()[2].cancel()
-        # The batches at hand are those of `_deal` from `_step` on; `_rows` has their sizes, reversed.
+        # At hand are the batches of `_deal` from `_step` on; `_rows` has their sizes, reversed.
         self._ready: Iterator[Any] = iter(())
         self._rows: list[int] = []
         self._error: Exception | None = None
@@ -102,6 +104,11 @@ class Prefetcher:
         return [first, *(self.take(deal, step) for step in steps[1 : len(self._rows) + 1])]
 
     def _advance(self, deal: Deal, step: int) -> None:
+        if os.getpid() != self.pid:  # no thread would ever make the next chunk
+            raise RuntimeError(
+                "this pass began before the process forked, and its threads stayed behind: "
+                "start a new pass, or call loader.steps(n) to carry on from here"
+            )
         if step != self._step or deal is not self._deal or not self._rows:
             self._fill(deal, step)
         elif not all(future.done() for _, _, future in islice(self._queue, self._threads)):
@@ -134,7 +141,8 @@ class Prefetcher:
             while self._epochs:
                 self._epochs.pop().stop.set()
             self._windows = {}
-            if isinstance(error, CancelledError):
+            closed = self._tools is None and isinstance(error, Exception)
+            if closed or isinstance(error, CancelledError):
                 raise RuntimeError("the loader was closed during this pass") from None
             raise
         finally:
