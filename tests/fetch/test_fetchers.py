@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -156,6 +157,24 @@ def test_one_huge_row_group_stays_within_the_budget(tmp_path, shuffle):
         tracemalloc.stop()
     assert total == rows * (rows - 1) // 2
     assert most < 1.25 * budget < table.nbytes / 3
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_spill_stays_within_the_budget_where_large_rows_come_together(tmp_path, force, filtered):
+    small, large, budget = 20_000, 2000, 4 << 20
+    rng = np.random.default_rng(0)
+    blobs = [b"ab"] * small + [rng.bytes(5000) for _ in range(large)]
+    table = pa.table({"id": np.arange(small + large), "blob": blobs})
+    pq.write_table(table[:small], tmp_path / "a.parquet")
+    pq.write_table(table[small:], tmp_path / "b.parquet", row_group_size=200)
+    source = rowdeal.open(tmp_path)
+    source = source.filter(pc.field("id") >= small) if filtered else source
+    force("spill")
+    with rowdeal.Loader(source, 64, memory=budget, shuffle=filtered) as loader:
+        sizes = np.array([len(blob) for batch in loader for blob in batch["blob"]])
+        assert loader.stats()["fetcher"] == "spill" and (sizes == 5000).sum() == large
+        window = loader._prefetcher._epochs[0].window_steps * 64
+    assert 2 * window * 5000 < budget
 
 
 def test_a_spilling_rank_writes_only_its_own_rows(files, monkeypatch):

@@ -98,7 +98,7 @@ def choose(job: Job, access: Access) -> tuple[Fetcher, str]:
     if job.strict and (row := found.first_fault()) is not None:
         raise job.explain(row)  # a loader on a part of the source built it
     if isinstance(found, DiskStore):
-        return Spill(job, found), _EXCEEDS
+        return Spill(job, found, access.reach is not None), _EXCEEDS
     _stores.setdefault(job.reader, weakref.WeakValueDictionary())[job.recipe.key] = found
     return Resident(job, found), why if name == "resident" else _FITS
 

@@ -32,6 +32,8 @@ kernels = jit.lazy("rowdeal.fetch.spill_kernels")
 _WINDOW, _SLAB, _BUFFER = 0.25, 0.25, 0.04
 # Beyond these sizes, memory only delays the first batch.
 _MOST_BYTES, _FEWEST_BINS = 256 << 20, 256
+_MOST_WINDOWS = 1 << 14  # into which a stretch of large rows may cut a local order
+_SAMPLE_ROWS = 4096
 _INDEX_BYTES = 12  # of a window's row: its address and its layout
 _MARK = 1 << 31  # in a slab's list, _MARK + w starts the rows of window w
 _BYTE = np.dtype(np.uint8)
@@ -49,9 +51,10 @@ def no_room(job: Job, error: OSError) -> DataError:
 class Spill(Fetcher):
     name = "spill"
 
-    def __init__(self, job: Job, disk: DiskStore) -> None:
+    def __init__(self, job: Job, disk: DiskStore, local: bool = False) -> None:
+        """With a `local` order, a window wants rows that are stored together."""
         super().__init__(job)
-        self.disk = disk
+        self.disk, self._local = disk, local
         self._checked = False
         #: Files of past epochs. Overwriting their pages is cheaper than getting new ones.
         self.spare: list[IO[bytes]] = []
@@ -61,6 +64,26 @@ class Spill(Fetcher):
     def portion(self, share: float) -> int:
         most = max(_MOST_BYTES, self.disk.nbytes // _FEWEST_BINS)
         return int(min(self.job.memory * share, most * share / _WINDOW))
+
+    def window_rows(self, wants: Wants) -> float:
+        """How many rows fit a window, where those that come together may be the largest."""
+        room, starts = self.portion(_WINDOW), self.disk.starts
+        counts = np.diff(starts)
+        sizes = np.array([record.nbytes for record in self.disk.records]) + _INDEX_BYTES * counts
+        ends = np.append(0, np.cumsum(sizes))
+        rows = room * (starts[-1] / ends[-1])
+        if self._local and ends[-1] > room:
+            firsts = np.clip(np.append(ends, ends - room), 0, ends[-1] - room)
+            fewest = (
+                np.interp(firsts + room, ends, starts) - np.interp(firsts, ends, starts)
+            ).min()
+            return min(rows, max(fewest, starts[-1] / _MOST_WINDOWS))
+        if wants.steps and (sizes / counts).max() * rows > 1.25 * room:
+            # A view may pick or favour the files with large rows.
+            sample = next(pieces(wants, wants.steps, _SAMPLE_ROWS))[:_SAMPLE_ROWS]
+            segments = np.searchsorted(starts, sample, "right") - 1
+            return min(rows, room / (sizes[segments] / counts[segments]).mean())
+        return rows
 
     def take_file(self, nbytes: int) -> IO[bytes]:
         if not self.spare:
@@ -84,8 +107,7 @@ class _Epoch(Feed):
     def __init__(self, spill: Spill, wants: Wants) -> None:
         self._spill, self._job, self._wants = spill, spill.job, wants
         self._row_bytes = spill.disk.nbytes / len(spill.job.reader)
-        rows = spill.portion(_WINDOW) / (self._row_bytes + _INDEX_BYTES)
-        self.window_steps = max(int(rows / wants.rows_per_step), 1)
+        self.window_steps = max(int(spill.window_rows(wants) / wants.rows_per_step), 1)
         self._piece_rows = max(spill.portion(_BUFFER) // 24, 1024)
 
     def _wanted(self, steps: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
