@@ -159,7 +159,8 @@ LOADERS = """
 
 def check_loaders(folder, backend):
     """The workers' batches are those that the caller's own array would give."""
-    array, script = np.arange(400_000) * 3, write(folder, "train.py", LOADERS)
+    array = np.arange(400_000 * 11).reshape(-1, 11)  # too large for a copy in each worker
+    script = write(folder, "train.py", LOADERS)
     options = {"inputs": [array], "args": [folder], "backend": backend, "retries": 1}
     for rank, batches in enumerate(rowdeal.run_script(script, 2, **options)):
         rows = rowdeal.Loader(array, 50_000, rank=rank, world_size=2).row_indices(0, 3)

@@ -211,11 +211,11 @@ list(rowdeal.Loader(table, 9).steps(2))  # loads the kernels, so that forks star
 disk_build.write_at = lambda *args: (time.sleep(0.02), write(*args))
 for line in sys.stdin:
     if pid := os.fork():
-        print(pid, flush=True)
+        os.write(1, b"%d\\n" % pid)
         continue
     loader = rowdeal.Loader(folder, 1000, memory=memory, threads=1, seed=int(line))
     fetching.assert_deals(loader, table, count)
-    print("decoded", loader.stats().get("decoded_rows", 0), flush=True)
+    os.write(1, b"decoded %d\\n" % loader.stats().get("decoded_rows", 0))
     os._exit(0)
 """
 

@@ -52,7 +52,11 @@ def propose(job: Job, access: Access) -> tuple[str, str]:
     if reader.fork_safe or not access.unplanned:
         if reader.random_access and job.row_bytes >= large:
             return "points", "the rows are large and can be read one by one"
-        if getattr(reader, "shared", False) and job.processes > 1 and not _small(job):
+        if (
+            getattr(reader, "shared", False)
+            and job.processes > 1
+            and not _small(job, job.processes)
+        ):
             return "points", "the workers share one copy of the rows"
     if _in_use(job) is not None:
         return "resident", "another loader holds the rows"
@@ -68,8 +72,8 @@ def propose(job: Job, access: Access) -> tuple[str, str]:
     return "spill", _EXCEEDS
 
 
-def _small(job: Job) -> bool:
-    return len(job.reader) * job.row_bytes <= SMALL_BYTES
+def _small(job: Job, copies: int = 1) -> bool:
+    return copies * len(job.reader) * job.row_bytes <= SMALL_BYTES
 
 
 def _fits(job: Job, rows: float, memory: int) -> bool:
