@@ -1,9 +1,11 @@
 """A Ray cluster of two nodes on loopback, with a trainer on each."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import psutil
 import ray
@@ -20,6 +22,7 @@ from ray_cluster import start_cluster
 NODES = 2
 LATER_EPOCHS = 3
 BASELINE = "Ray Data `random_shuffle` + `streaming_split`, materialized"
+QUIET = {"RAY_BACKEND_LOG_LEVEL": "error", "RAY_LOG_TO_DRIVER": "0"}
 
 
 class Trainer:
@@ -45,7 +48,6 @@ def with_rowdeal(path: str, trainers: list[Any]) -> None:
 
 
 def with_ray_data(path: str, trainers: list[Any]) -> None:
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     homes = [node["NodeID"] for node in ray.nodes()]
     shuffled = ray.data.read_parquet(path).materialize().random_shuffle()
@@ -55,6 +57,7 @@ def with_ray_data(path: str, trainers: list[Any]) -> None:
 
 def rates(begin: Callable[[str, list[Any]], None], path: str) -> tuple[float, float]:
     """Rows a second from the files to the end of the first epoch, and in the epochs after it."""
+    logging.disable(logging.WARNING)
     # Enough for Ray Data's table and its shuffled copies, so that it spills nothing.
     store = min(max(int(4e9 * SCALE), 200 << 20), psutil.virtual_memory().available // 4)
     # Each node has a CPU for its trainer and one for Ray Data's tasks.
@@ -78,7 +81,8 @@ def rates(begin: Callable[[str, list[Any]], None], path: str) -> tuple[float, fl
 @case
 def two_trainers() -> Iterator[Result]:
     path = workloads.clicks()
-    ours, theirs = (fresh(rates, begin, path) for begin in (with_rowdeal, with_ray_data))
+    with mock.patch.dict(os.environ, QUIET):  # Ray reads these when it is imported
+        ours, theirs = (fresh(rates, begin, path) for begin in (with_rowdeal, with_ray_data))
     what = "clicks, 2 nodes, 2 trainers"
     yield Result(f"{what}, later epochs", ours[1], theirs[1], BASELINE, at_least=5)
     yield Result(f"{what}, first epoch, from the files", ours[0], theirs[0], BASELINE, at_least=3)

@@ -49,8 +49,8 @@ class Finder:
         cells = np.maximum(np.searchsorted(starts, edges, "right") - 1, 0).astype(np.int32)
         self.tables = np.array(starts, np.int64), cells, shift
 
-    def find(self, rows: np.ndarray) -> np.ndarray:
-        found = np.empty(len(rows), np.int32)
+    def find(self, rows: np.ndarray, allocate: Allocate = np.empty) -> np.ndarray:
+        found = allocate((len(rows),), _INT32)
         kernels.find(rows, *self.tables, found)
         return found
 

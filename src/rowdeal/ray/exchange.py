@@ -14,19 +14,21 @@ from ray.exceptions import RayError, RayTaskError
 
 from rowdeal import jit
 from rowdeal.errors import DataError
+from rowdeal.fetch.fields import Allocate
 from rowdeal.fetch.memory import address
-from rowdeal.fetch.slots import STRIDE
 from rowdeal.fetch.store import Finder, Layouts, Located
 from rowdeal.ray.holder import Reply
 from rowdeal.sources.reader import Reader
 from rowdeal.threads import Stop
 
-kernels = jit.lazy("rowdeal.fetch.spill_kernels")
+kernels = jit.lazy("rowdeal.ray.kernels")
+spill_kernels = jit.lazy("rowdeal.fetch.spill_kernels")
 
 #: How often a task is tried again. Tries are used up, seconds apart, until Ray notices a lost node.
 RETRIES = 64
 _INLINE_BYTES = 64 << 10  # Ray sends smaller arguments with the call
 _POLL_SECONDS = 0.1
+_INT32, _INT64, _UINT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint32)
 # ray.shutdown() holds it. A loader's thread that calls Ray meanwhile would crash the process.
 _SHUTDOWN = getattr(ray._private.worker, "_connect_or_shutdown_lock", contextlib.nullcontext())
 
@@ -104,31 +106,36 @@ class Exchange:
     def _finder(self) -> Finder:
         return Finder(self._bounds[:-1], int(self._bounds[-1]))
 
-    def pull(self, rows: np.ndarray, columns: Sequence[str] | None, stop: Stop) -> Pulled:
+    def pull(
+        self,
+        rows: np.ndarray,
+        columns: Sequence[str] | None,
+        stop: Stop,
+        allocate: Allocate = np.empty,
+    ) -> Pulled:
         """Some stored rows (at least one), whole or packed with only `columns`."""
         fresh = rows[1:] != rows[:-1]
         if not fresh.all():  # a long document comes in many pieces, but need travel only once
             fresh = np.append(True, fresh)
-            (addresses, kinds, table), memory = self.pull(rows[fresh], columns, stop)
+            (addresses, kinds, table), memory = self.pull(rows[fresh], columns, stop, allocate)
             back = np.cumsum(fresh) - 1
             return Pulled(Located(addresses[back], kinds[back], table), memory)
-        asked = self._by_node(rows)
-        narrow = rows.astype(np.min_scalar_type(self._bounds[-1]))
-        replies = self._ask({node: narrow[at] for node, at in asked.items()}, columns, stop)
-        addresses, kinds = np.empty(len(rows), np.int64), np.empty(len(rows), np.int32)
-        layouts = Layouts()
-        for at, reply in zip(asked.values(), replies, strict=True):
-            addresses[at], kinds[at] = _place(reply, len(at), layouts)
-        return Pulled(Located(addresses, kinds, layouts.table()), [reply.data for reply in replies])
+        owners = self._finder.find(rows, allocate)
+        kernels.look_up(self._owners, owners)
+        requests = self._by_node(rows, owners, allocate)
+        replies = dict(zip(requests, self._ask(requests, columns, stop), strict=True))
+        return Pulled(_place(replies, owners, allocate), [reply.data for reply in replies.values()])
 
-    def _by_node(self, rows: np.ndarray) -> dict[int, np.ndarray]:
-        """For each node that holds some of the rows, their places in `rows`."""
+    def _by_node(
+        self, rows: np.ndarray, owners: np.ndarray, allocate: Allocate
+    ) -> dict[int, np.ndarray]:
+        """For each node that holds some of the rows, which."""
         count = len(self.nodes)
-        owners = self._owners[self._finder.find(rows)]
-        cuts, places = np.empty(count + 1, np.int64), np.empty(len(rows) + count, np.int64)
-        kernels.group(np.arange(len(rows)), owners, np.zeros(count, np.int64), 0, cuts, places)
+        cuts = np.empty(count + 1, np.int64)
+        grouped = allocate((len(rows) + count,), _UINT32 if self._bounds[-1] < 1 << 32 else _INT64)
+        spill_kernels.group(rows, owners, np.zeros(count, np.int64), 0, cuts, grouped)
         used = np.flatnonzero(np.diff(cuts)).tolist()
-        return {node: places[cuts[node] + 1 : cuts[node + 1]] for node in used}
+        return {node: grouped[cuts[node] + 1 : cuts[node + 1]] for node in used}
 
     def _ask(
         self, requests: dict[int, np.ndarray], columns: Sequence[str] | None, stop: Stop
@@ -164,10 +171,14 @@ class Exchange:
         )
 
 
-def _place(reply: Reply, count: int, layouts: Layouts) -> tuple[np.ndarray, np.ndarray]:
-    """The addresses of a reply's rows, and the numbers of their layouts."""
-    forms = np.array([(0, layouts.number(layout), layout[STRIDE]) for layout in reply.layouts])
-    kinds = np.zeros(count, np.int32) if reply.kinds is None else reply.kinds.astype(np.int32)
-    addresses = np.empty(count, np.int64)
-    kernels.place(kinds, forms, 1, address(reply.data), addresses)
-    return addresses, kinds
+def _place(replies: dict[int, Reply], owners: np.ndarray, allocate: Allocate) -> Located:
+    """Where the rows lie that were asked of these `owners`, an array that it uses up."""
+    layouts, cursors = Layouts(), np.zeros((max(replies) + 1, 4), np.int64)
+    numbers: list[int] = []
+    for node, (data, forms, kinds) in replies.items():
+        listed = (0, 0) if kinds is None else (address(kinds), kinds.itemsize)
+        cursors[node] = address(data), *listed, len(numbers)
+        numbers += map(layouts.number, forms)
+    addresses, table = allocate((len(owners),), _INT64), layouts.table()
+    kernels.follow(owners, cursors, np.array(numbers), table, addresses)
+    return Located(addresses, owners, table)

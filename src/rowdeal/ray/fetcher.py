@@ -14,6 +14,7 @@ import numpy as np
 from rowdeal.fetch.choose import Access
 from rowdeal.fetch.fetcher import Direct, Feed, Job, Rows, Wants, pieces
 from rowdeal.fetch.fields import Allocate, Fetched
+from rowdeal.fetch.memory import Recycler
 from rowdeal.fetch.spill import PlacedRows
 from rowdeal.fetch.store import Cuts, Located, Store
 from rowdeal.ray.convert import Conversions
@@ -24,7 +25,7 @@ from rowdeal.sources.selection import Selection
 from rowdeal.threads import Stop
 
 #: A window is this large for each node, so that a call costs little beside its reply.
-REPLY_BYTES = 8 << 20
+REPLY_BYTES = 16 << 20
 _LEAST_NODES = 2
 # Two windows are held at once. A node's store also has the replies that are on their way out.
 _MEMORY_SHARE, _STORE_SHARE = 0.35, 0.2
@@ -67,6 +68,7 @@ class _Windowed(Direct):
         stored = min(useful, supply.spare * _STORE_SHARE / job.processes)
         affordable = job.memory * _MEMORY_SHARE / (row_bytes + _INDEX_BYTES)
         self._window_rows = min(stored / supply.row_bytes, affordable)
+        self.allocate = Recycler(int(2 * self._window_rows * _INDEX_BYTES)).allocate
 
     def feed(self, wants: Wants) -> Feed | Rows:  # type: ignore[override]
         if self._unplanned:
@@ -91,7 +93,10 @@ class _Epoch(Feed):
         self._fetcher, self._wants, self.window_steps = fetcher, wants, window_steps
 
     def load(self, steps: range, stop: Stop) -> Rows:
-        rows = np.concatenate(list(pieces(self._wants, steps, _PIECE_ROWS)))
+        rows, done = self._fetcher.allocate((self._wants.count(steps),), np.dtype(np.int64)), 0
+        for piece in pieces(self._wants, steps, _PIECE_ROWS):
+            rows[done : done + len(piece)] = piece
+            done += len(piece)
         return self._fetcher.pull(rows, stop)
 
 
@@ -106,7 +111,7 @@ class _Exchanging(_Windowed):
         for selection in self._filters:
             rows = selection.locate(rows)
         with meter.timing("read"):
-            pulled = self._supply.exchange.pull(rows, self._supply.columns, stop)
+            pulled = self._supply.exchange.pull(rows, self._supply.columns, stop, self.allocate)
         meter.count("ray_calls", len(pulled.memory))
         meter.count("ray_bytes", sum(map(len, pulled.memory)))
         return _Window(pulled, self._conversions)

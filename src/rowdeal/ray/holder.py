@@ -8,7 +8,7 @@ References reach it inside lists, which Ray does not resolve: it fetches each on
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +67,10 @@ def make_job(reader: Reader, packing: Packing) -> Job:
     return job
 
 
-def pack_buffers(job: Job, share: Share) -> list[np.ndarray]:
-    return [segment.buffer for segment in pack_share(job, share, job.stop, pages)]
+def pack_buffers(
+    job: Job, share: Share, allocate: Callable[[int], np.ndarray] = pages
+) -> list[np.ndarray]:
+    return [segment.buffer for segment in pack_share(job, share, job.stop, allocate)]
 
 
 class Holder:
@@ -96,7 +98,8 @@ class Holder:
         self, origin: list[Any], share: Share, block: Any, packing: list[Any]
     ) -> tuple[list[np.ndarray], int]:
         reader, share = self._reader(origin, share, block)
-        return self.keep(pack_buffers(make_job(reader, self._fetch(packing)), share))
+        job = make_job(reader, self._fetch(packing))
+        return self.keep(pack_buffers(job, share, self._recycler.take))
 
     def keep(self, buffers: list[np.ndarray]) -> tuple[list[np.ndarray], int]:
         """As a task's result, the buffers lie on this node and belong to the caller."""
@@ -125,7 +128,9 @@ class Holder:
         """These stored rows, as they are packed or with only `columns`."""
         packing, store = self._opened(manifest)
         allocate = self._recycler.allocate
-        located = store.locate(rows.astype(np.int64), allocate)
+        wide = allocate(rows.shape, np.dtype(np.int64))
+        wide[:] = rows
+        located = store.locate(wide, allocate)
         if columns is not None:
             segment = packing.repack(located, columns, allocate)
             return Reply(segment.buffer[segment.rows_at :], segment.layout[None], None)
@@ -133,9 +138,8 @@ class Holder:
         kinds, layouts = located.kinds, located.layouts
         if (kinds == kinds[0]).all():
             return Reply(self._copy(located, guess), layouts[kinds[:1]], None)
-        return Reply(
-            self._copy(located, guess), layouts, kinds.astype(np.min_scalar_type(len(layouts)))
-        )
+        narrow = kinds.astype(np.uint8) if len(layouts) <= 256 else kinds
+        return Reply(self._copy(located, guess), layouts, narrow)
 
     def _copy(self, located: Located, guess: int) -> np.ndarray:
         addresses, kinds, layouts = located
@@ -166,6 +170,7 @@ class Holder:
                 self._rows = sum(segment.rows for segment in segments)
                 self._open = manifest.packing, Store(segments, starts)
                 self._fetched = {}  # a reader may hold files and buffers
+                self._recycler = Recycler(_RECYCLED_BYTES)  # replies have other sizes
                 pa.default_memory_pool().release_unused()
             return self._open
 

@@ -137,7 +137,8 @@ def _pack(
         return buffers
 
     at_once = origin.at_once or min(2 * sum(map(_threads, nodes)), _MOST_AT_ONCE)
-    return run_all(pack, range(len(owners)), at_once, Stop()), sizes
+    # Last first: keys and times tend to grow, and the widest values settle one layout for all.
+    return run_all(pack, range(len(owners))[::-1], at_once, Stop())[::-1], sizes
 
 
 def _no_room(origin: Origin, nodes: list[NodeInfo], needed: float) -> DataError:
