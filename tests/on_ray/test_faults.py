@@ -36,9 +36,12 @@ def test_lost_rows_are_rebuilt_from_files_and_otherwise_named_in_an_error(tmp_pa
         (tmp_path / "deleted.parquet").unlink()
 
         # Rows outlive the process that serves them, even those that could not be rebuilt.
-        holder = view_of(from_memory).reader._exchange.nodes[0].holder
-        ray.kill(holder, no_restart=False)
-        del holder
+        # Not the doomed node's: it might restart on the other one, and copy its rows to safety.
+        nodes = view_of(from_memory).reader._exchange.nodes
+        holders = {ray.get(node.holder.node.remote()): node.holder for node in nodes}
+        del holders[doomed.node_id]
+        ray.kill(holders.popitem()[1], no_restart=False)
+        del nodes
         assert from_memory.take([0, ROWS - 1]).equals(table.take([0, ROWS - 1]))
 
         busy = ray.util.placement_group([{"CPU": 1}] * 2)  # as trainers would

@@ -5,7 +5,7 @@ import multiprocessing.context
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,10 @@ def _wait(futures: "list[Future[Any]]", label: str, check: Callable[[], None]) -
             raise error
         if not pending:
             return [future.result() for future in futures]
+
+
+def _hold(*_: object) -> None:
+    """A callback that only keeps its arguments alive."""
 
 
 def _connection() -> tuple[Any, ...] | None:
@@ -153,7 +157,7 @@ class Exchange:
                     )
 
         # Requests are put by hand and held, so that Ray can repeat a call whose reply is lost.
-        futures, held = [], []
+        futures = []
         for node, rows in requests.items():
             holder, manifest = self.nodes[node]
             with _SHUTDOWN:
@@ -161,7 +165,8 @@ class Exchange:
                 request = ray.put(rows) if rows.nbytes > _INLINE_BYTES else rows
                 call = holder.serve.remote([manifest], request, columns)
                 futures.append(call.future())
-            held.append((request, call))
+            # Also if the wait ends early: Ray may leak what a dropped, running call refers to.
+            futures[-1].add_done_callback(partial(_hold, request, call))
         return _wait(futures, self._label, check)
 
     def _other_process(self) -> DataError:
