@@ -22,7 +22,7 @@ from ray_cluster import start_cluster
 NODES = 2
 LATER_EPOCHS = 3
 BASELINE = "Ray Data `random_shuffle` + `streaming_split`, materialized"
-QUIET = {"RAY_BACKEND_LOG_LEVEL": "error", "RAY_LOG_TO_DRIVER": "0"}
+QUIET = {"RAY_LOG_TO_DRIVER": "0"}
 
 
 class Trainer:
@@ -81,7 +81,7 @@ def rates(begin: Callable[[str, list[Any]], None], path: str) -> tuple[float, fl
 @case
 def two_trainers() -> Iterator[Result]:
     path = workloads.clicks()
-    with mock.patch.dict(os.environ, QUIET):  # Ray reads these when it is imported
+    with mock.patch.dict(os.environ, QUIET):  # Ray reads this when it is imported
         ours, theirs = (fresh(rates, begin, path) for begin in (with_rowdeal, with_ray_data))
     what = "clicks, 2 nodes, 2 trainers"
     yield Result(f"{what}, later epochs", ours[1], theirs[1], BASELINE, at_least=5)
