@@ -123,7 +123,7 @@ def rate(
     return total / (clock() - start)
 
 
-def sustained(loader: Iterable[Any], seconds: float = 0.0) -> float:
+def sustained(loader: Iterable[Any], seconds: float = 0.4 * SCALE) -> float:
     """A loader's rows a second over whole epochs: one, or enough to fill `seconds`.
 
     It starts with batches made ahead, so the time to make as many again is charged to it.

@@ -29,6 +29,7 @@ def our_threads():
     ("options", "message"),
     [
         ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"batch_size": 10**30}, "batch_size must be below"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"rank": 2, "world_size": 2}, "rank must be below world_size"),
         ({"rank": -1, "world_size": 2}, "rank must be at least 0"),

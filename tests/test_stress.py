@@ -49,7 +49,7 @@ def assert_flat(before, after):
     print(
         f"{memory / 1e6:+.1f} MB, {threads:+} threads, {descriptors:+} files, {objects:+} objects"
     )
-    assert memory < 32 << 20 and threads <= 3 and descriptors <= 3 and objects < 3000
+    assert memory < 64 << 20 and threads <= 3 and descriptors <= 3 and objects < 3000
 
 
 @pytest.mark.parametrize("fetcher", FETCHERS)

@@ -78,6 +78,8 @@ class Loader:
         threads: int | None = None,
     ) -> None:
         self._batch_size = whole_number("batch_size", batch_size, 1)
+        if self._batch_size >> 63:
+            raise ValueError(f"batch_size must be below 2**63, not {batch_size}")
         if not isinstance(shuffle, bool | np.bool_ | Window):
             raise TypeError(f"shuffle must be True, False or rowdeal.Window(rows), not {shuffle!r}")
         self._shuffle = shuffle if isinstance(shuffle, Window) else bool(shuffle)
