@@ -133,7 +133,9 @@ def out_of_memory(fetcher: str, shape: Shape) -> Result:
         options = {"memory": max(pq.read_table(data.path()).nbytes // 3, 2 << 20)}
         epoch, against = shape_fetchers.through_buckets, "two passes through Arrow files"
     else:
-        options = {"shuffle": rowdeal.Window(data.rows // parts)}
+        # With more memory than this, later epochs would not read again.
+        memory = max(pq.read_table(data.path()).nbytes * 3 // 2, 8 << 20)
+        options = {"shuffle": rowdeal.Window(data.rows // parts), "memory": memory}
         epoch, against = shape_fetchers.through_windows, "row groups read and shuffled"
     with rowdeal.Loader(data.path(), shape.batch_size, columns=data.columns, **options) as loader:
         what = f"{fetcher} fetcher, {shape.what}"

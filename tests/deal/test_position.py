@@ -143,3 +143,13 @@ def test_a_copy_carries_on_alone(clone):
     list(loader.steps(7))
     assert rows(clone(loader).steps(3)) == expected(1, 2)
     assert rows(loader.steps(3)) == expected(1, 2)
+
+
+def test_short_epochs_are_right_however_they_are_left():
+    loader = make()
+    for epoch in range(0, 60, 2):
+        assert rows(loader) == expected(epoch)
+        next(iter(loader))
+        assert rows(loader.steps(2)) == expected(epoch + 1, 0, 2)
+        if epoch % 3:
+            assert rows(loader.steps(3)) == expected(epoch + 1, 2)

@@ -47,6 +47,7 @@ class Maker:
         self._recycler = Recycler(memory)
         #: Python objects made for each step.
         self.leaves = len(layout.outputs)
+        self.transforms = transform is not None
 
     def make(self, deal: Deal, steps: range, source: Rows, at: int) -> Made:
         """`at` rows of `source` come before those of these steps."""

@@ -17,12 +17,14 @@ from rowdeal.deal.batches import Made, Maker
 from rowdeal.deal.budget import CHUNK_BYTES, PATIENT_BYTES, Budget
 from rowdeal.deal.plan import Deal, Place, Plan
 from rowdeal.fetch.fetcher import Feed, Fetcher, Rows
+from rowdeal.fetch.resident import Resident
 from rowdeal.threads import Pool, Stop
 
 _CHUNK_SECONDS = 0.05
 _FIELD_SECONDS = 40e-6  # each field costs a chunk some calls, which a wide table must spread too
 _CHUNK_LEAVES = 4096  # making more holds the GIL for longer than a loop should wait
 _FEWEST_STEPS = 4
+_TRIVIAL_SECONDS = 200e-6
 _PAUSES = 12  # in each chunk, beside a busy loop
 _IDLE_SECONDS, _OFTEN = 0.006, 6  # so many chunks in a row that waited so long mean a busy loop
 
@@ -50,6 +52,9 @@ class Prefetcher:
         self._chunk_steps, self._held_up = 1, 0
         self._most_steps = max(_CHUNK_LEAVES // maker.leaves, _FEWEST_STEPS)
         self._seconds = max(_CHUNK_SECONDS, _FIELD_SECONDS * len(budget.job.recipe.fields))
+        #: A whole epoch takes less than handing it to a thread, so the loop's thread makes it.
+        self._trivial = False
+        self._may_be_trivial = isinstance(fetcher, Resident) and not maker.transforms
         self._epochs: deque[_Epoch] = deque()
         self._windows: dict[tuple[_Epoch, int], Future[Rows]] = {}
         self._queue: deque[tuple[Deal, range, Future[Made]]] = deque()
@@ -124,18 +129,19 @@ class Prefetcher:
             if self._error is not None and deal is self._deal and step == self._step:
                 raise self._error
             moved = not self._queue or self._queue[0][0] is not deal or self._queue[0][1][0] != step
+            if moved and self._trivial and step == deal.steps.start:
+                self._make_here(deal)
+                return
             if moved:
                 self._move(deal, step)
             # A peek must not set off the work of another epoch.
-            self._hand_out(look_ahead=not moved)
+            if moved or not self._trivial:
+                self._hand_out(look_ahead=not moved)
             _, steps, future = self._queue.popleft()
             made = future.result()
-            if made.error is not None and not made.rows:
-                raise made.error
-            self._ready, self._rows, self._error = made.batches, made.rows[::-1], made.error
-            self._deal, self._step = deal, step
-            self._learn(len(steps), made)
-            self._hand_out(look_ahead=not moved)
+            self._receive(deal, steps, made)
+            if not self._trivial:
+                self._hand_out(look_ahead=not moved)
         except BaseException as error:
             self._clear()  # a later pass tries afresh
             while self._epochs:
@@ -147,6 +153,21 @@ class Prefetcher:
             raise
         finally:
             self._meter.add("wait", time.perf_counter() - start)
+
+    def _make_here(self, deal: Deal) -> None:
+        self._clear()
+        fetcher, maker = self._open()
+        assert isinstance(fetcher, Resident)
+        self._receive(deal, deal.steps, maker.make(deal, deal.steps, fetcher, 0))
+
+    def _receive(self, deal: Deal, steps: range, made: Made) -> None:
+        if made.error is not None and not made.rows:
+            raise made.error
+        self._ready, self._rows, self._error = made.batches, made.rows[::-1], made.error
+        self._deal, self._step = deal, steps[0]
+        self._learn(len(steps), made)
+        whole = len(steps) == len(deal.steps) and not deal.schedule.origin
+        self._trivial = self._may_be_trivial and whole and made.busy_seconds < _TRIVIAL_SECONDS
 
     def _learn(self, steps: int, made: Made) -> None:
         self._step_bytes = max(made.nbytes / steps, self._least_bytes)
