@@ -10,8 +10,8 @@ from rowdeal.deal.plan import Plan
 from rowdeal.fetch.fetcher import Job
 from rowdeal.meter import Meter
 
-#: Batches are made about this many bytes at a time; more where the threads mostly wait.
-CHUNK_BYTES, PATIENT_BYTES = 16 << 20, 64 << 20
+#: Batches are made about this many bytes at a time; more where the calls for each would show.
+CHUNK_BYTES, LARGE_CHUNK_BYTES = 16 << 20, 64 << 20
 _DEFAULT_SHARE = 0.5  # of the host's memory
 _BATCH_SHARE = 0.15  # of a process's
 _INDEX_BYTES = 32  # for each row on its way: its position, its number, and where it lies
@@ -54,7 +54,7 @@ def divide(
             f"{step_bytes:,.0f} bytes each) in {processes} process{'es' * (processes > 1)}: raise "
             f"memory to at least {needed:,}, or lower batch_size"
         )
-    useful = (2 * job.readers + 2) * max(PATIENT_BYTES, step_bytes) * 1.25
+    useful = (2 * job.readers + 2) * max(LARGE_CHUNK_BYTES, step_bytes) * 1.25
     batches = int(min(max(share * _BATCH_SHARE, 3 * step_bytes), share / 2, useful))
     job.memory = share - batches
     return Budget(job, batches, step_bytes, packing)

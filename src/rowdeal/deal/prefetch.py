@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from rowdeal.deal.batches import Made, Maker
-from rowdeal.deal.budget import CHUNK_BYTES, PATIENT_BYTES, Budget
+from rowdeal.deal.budget import CHUNK_BYTES, LARGE_CHUNK_BYTES, Budget
 from rowdeal.deal.plan import Deal, Place, Plan
 from rowdeal.fetch.fetcher import Feed, Fetcher, Rows
 from rowdeal.fetch.resident import Resident
@@ -24,6 +24,7 @@ _CHUNK_SECONDS = 0.05
 _FIELD_SECONDS = 40e-6  # each field costs a chunk some calls, which a wide table must spread too
 _CHUNK_LEAVES = 4096  # making more holds the GIL for longer than a loop should wait
 _FEWEST_STEPS = 4
+_LONG_ROW_BYTES = 2048
 _TRIVIAL_SECONDS = 200e-6
 _PAUSES = 12  # in each chunk, beside a busy loop
 _IDLE_SECONDS, _OFTEN = 0.006, 6  # so many chunks in a row that waited so long mean a busy loop
@@ -55,6 +56,8 @@ class Prefetcher:
         #: A whole epoch takes less than handing it to a thread, so the loop's thread makes it.
         self._trivial = False
         self._may_be_trivial = isinstance(fetcher, Resident) and not maker.transforms
+        #: They are copied so quickly that the calls for a small chunk would show.
+        self._long_rows = isinstance(fetcher, Resident) and budget.job.row_bytes > _LONG_ROW_BYTES
         self._epochs: deque[_Epoch] = deque()
         self._windows: dict[tuple[_Epoch, int], Future[Rows]] = {}
         self._queue: deque[tuple[Deal, range, Future[Made]]] = deque()
@@ -173,7 +176,7 @@ class Prefetcher:
         self._step_bytes = max(made.nbytes / steps, self._least_bytes)
         if self._held_up < _OFTEN:
             self._held_up = self._held_up + 1 if made.idle_seconds > _IDLE_SECONDS else 0
-        wanted = CHUNK_BYTES if self._held_up < _OFTEN else PATIENT_BYTES
+        wanted = LARGE_CHUNK_BYTES if self._long_rows or self._held_up >= _OFTEN else CHUNK_BYTES
         nbytes = min(wanted, self._memory / (self._threads + 3))
         fitting = min(
             nbytes / self._step_bytes, steps * self._seconds / max(made.busy_seconds, 1e-6)
