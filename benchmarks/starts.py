@@ -61,6 +61,7 @@ def one_rank(path: str, rank: int = 0, ranks: int = 1) -> float:
         loader.prepare()
         seconds = time.process_time() - start
         rate(loader)
+        time.sleep(1)  # the epoch could fall between two samples of its memory
     return seconds
 
 

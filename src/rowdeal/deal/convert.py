@@ -32,7 +32,7 @@ class Converter:
     def convert_lazily(self, leaves: list[Any]) -> Iterable[Any]:
         """As `convert`, but work that is all Python may be left to the loop's thread.
 
-        It needs the GIL wherever it runs, and there it neither contends for it nor piles up objects.
+        It needs the GIL wherever it runs, and there it neither contends nor piles up objects.
         """
         return self.convert(leaves)
 

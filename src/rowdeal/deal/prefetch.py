@@ -168,15 +168,18 @@ class Prefetcher:
             raise made.error
         self._ready, self._rows, self._error = made.batches, made.rows[::-1], made.error
         self._deal, self._step = deal, steps[0]
-        self._learn(len(steps), made)
+        self._learn(deal, len(steps), made)
         whole = len(steps) == len(deal.steps) and not deal.schedule.origin
         self._trivial = self._may_be_trivial and whole and made.busy_seconds < _TRIVIAL_SECONDS
 
-    def _learn(self, steps: int, made: Made) -> None:
+    def _learn(self, deal: Deal, steps: int, made: Made) -> None:
         self._step_bytes = max(made.nbytes / steps, self._least_bytes)
         if self._held_up < _OFTEN:
             self._held_up = self._held_up + 1 if made.idle_seconds > _IDLE_SECONDS else 0
-        wanted = LARGE_CHUNK_BYTES if self._long_rows or self._held_up >= _OFTEN else CHUNK_BYTES
+        wanted: float = CHUNK_BYTES
+        if self._long_rows or self._held_up >= _OFTEN:
+            # The chunks under way should not outweigh the data.
+            wanted = min(max(self._step_bytes * len(deal.steps) / 8, wanted), LARGE_CHUNK_BYTES)
         nbytes = min(wanted, self._memory / (self._threads + 3))
         fitting = min(
             nbytes / self._step_bytes, steps * self._seconds / max(made.busy_seconds, 1e-6)
