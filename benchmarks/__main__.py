@@ -50,6 +50,7 @@ def environment(run: Path, scale: float, cap: bool) -> dict[str, str]:
         **os.environ,
         **QUIET,
         "HOME": str(run),
+        "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
         "PYTHONPATH": os.pathsep.join(path),
         # Baselines make tensors over Arrow's read-only memory, and never write to them. Lance's
         # sampler warns of an argument that its own data set passes.

@@ -9,6 +9,9 @@ from typing import Any
 def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = True) -> Any:
     """Compile a function and cache it on disk.
 
+    Only kernels can call one whose name starts with an underscore, which saves compiling its
+    entry from Python.
+
     Pass `nogil=False` for one that takes microseconds: beside a busy Python thread, getting the
     GIL back takes milliseconds.
     """
@@ -18,7 +21,10 @@ def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = True) ->
 
     if function is None:
         return lambda function: kernel(function, nogil=nogil)
-    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    options = {"nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True}
+    if function.__name__.startswith("_"):
+        return numba.njit(function, no_cpython_wrapper=True, **options)
+    compiled = numba.njit(function, **options)
     with suppress(RuntimeError):  # neither the install nor the user's cache folder is writable
         compiled._cache = KernelCache(function)
     return compiled

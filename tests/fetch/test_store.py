@@ -1,7 +1,7 @@
 """Packing and gathering return every bit."""
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rowdeal.fetch.fields import Faults, Field, Runs
@@ -68,6 +68,22 @@ def test_long_rows_come_back_whatever_their_alignment(width, count):
     store = Store([Packer(fields).pack([[matrix], [np.ones(50, bool)]], Faults(50))])
     rows = np.arange(min(count, 2_000_000 // width)) * 7 % 50
     assert np.array_equal(Gatherer(fields, [0]).gather(store.locate(rows))[0], matrix[rows])
+
+
+@settings(max_examples=20)
+@given(fields, st.integers(0, 999), st.sampled_from([0, 8, 24]))
+def test_outputs_too_large_for_the_caches_equal_small_ones(fields, seed, skew):
+    def allocate(shape, dtype):
+        return np.ndarray(shape, dtype, np.zeros(np.prod(shape) * 8 + skew, np.uint8), skew)
+
+    rng = np.random.default_rng(seed)
+    fields = [field for field in fields if field.widths] + [Field(np.dtype(np.int64), (9,))]
+    parts = [[encode(rng, field, 50) for field in fields] for _ in "ab"]
+    store = Store([Packer(fields).pack(part, Faults(50)) for part in parts])
+    gatherer, rows = Gatherer(fields, range(len(fields))), rng.integers(0, 100, 60_001)
+    each = gatherer.gather(store.locate(np.arange(100)))
+    for small, large in zip(each, gatherer.gather(store.locate(rows), allocate), strict=True):
+        assert large.tobytes() == small[rows].tobytes()
 
 
 def test_integers_are_stored_as_narrow_as_their_values_allow():

@@ -229,9 +229,8 @@ class Prefetcher:
         """Queue as many chunks as keep the threads busy and fit the memory."""
         maker = self._open()[1]
         affordable = int(self._memory / (self._step_bytes * self._chunk_steps)) - 1
-        while self._ahead is not None and len(self._queue) < max(
-            min(affordable, 2 * self._threads), 1
-        ):
+        most = max(min(affordable, 2 * self._threads), 1)
+        while self._ahead is not None and len(self._queue) < most and not self._would_crowd():
             epoch, left, at = self._ahead
             if not left:
                 if not look_ahead or not self._run_on(epoch):
@@ -248,6 +247,12 @@ class Prefetcher:
             future = self._making.submit(_make, maker, deal, steps, source, at)
             self._queue.append((deal, steps, future))
             self._ahead = epoch, left[len(steps) :], after
+
+    def _would_crowd(self) -> bool:
+        """Whether one more chunk would take the core of a busy loop that has batches to spare."""
+        if self._held_up < _OFTEN or not self._queue or not self._queue[0][2].done():
+            return False
+        return sum(not future.done() for _, _, future in self._queue) >= max(self._threads - 1, 1)
 
     def _run_on(self, epoch: _Epoch) -> bool:
         """Carry on into the next epoch, unless two spilled or streamed ones are in use."""

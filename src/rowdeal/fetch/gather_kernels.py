@@ -17,16 +17,19 @@ from rowdeal.fetch.moves import (
     TARGET,
     VECTOR,
 )
-from rowdeal.fetch.pointers import copy, fence, load, prefetch, shuffle, store, stream_line
+from rowdeal.fetch.pointers import copy, fence, load, prefetch, scratch, shuffle, store, stream_line
 from rowdeal.fetch.slots import FIXED, OFFSET_SHIFT, SIGNED, WIDTH
 from rowdeal.jit import kernel
 from rowdeal.order.kernels import last_at_most
 
 # Rows are delivered a block at a time, while the next ones are on their way from memory.
-_FEW_MOVES, _SMALL_BLOCK, _BLOCK = 4, 16, 64
+# Processors drop requests beyond some twenty at once, which bounds the small block.
+_FEW_MOVES, _SMALL_BLOCK, _BLOCK = 4, 8, 64
 _DISTANCE, _FLIGHT_BYTES = 48, 24 << 10  # the most that is asked for in advance
 _WHOLE_BYTES, _AHEAD = 1024, 256  # of a longer row only the start is; its copy asks for the rest
 _CACHED_BYTES = 4 << 20  # a larger output leaves the caches before anyone reads it
+# A block's part of such an output is made in a stage and streamed, so its old lines are not read.
+_LEAST_STAGED, _MOST_STAGED = 256, 16 << 10
 _CODE = SIGNED | WIDTH
 
 u64 = np.uint64
@@ -175,7 +178,10 @@ def gather(
     distance = max(min(_FLIGHT_BYTES // fixed, _DISTANCE), 1)
     block = _BLOCK if len(table) > _FEW_MOVES else min(_SMALL_BLOCK, distance)
     share = -(-block // len(table))
-    stream, asked = total * fixed > _CACHED_BYTES, 0
+    delivered = asked = 0
+    for j in range(len(table)):
+        delivered += table[j, COUNT] * (table[j, SIZE] if table[j, SHUFFLE] < 0 else VECTOR)
+    stream, stage = total * delivered > _CACHED_BYTES, scratch(_MOST_STAGED)
     for start in range(0, total, block):
         count, rows, own = min(block, total - start), every_row + start * 8, every_kind + start * 4
         kind, differences = load(own, 0, 4), 0
@@ -195,7 +201,10 @@ def gather(
             slot, t = layout + table[j, SLOT] * 8, u64(table[j, TARGET])
             values, size, stride = table[j, COUNT], table[j, SIZE], table[j, STRIDE]
             target = targets[t, 0] + targets[t, 1] * table[j, MEMBER] + table[j, OFFSET]
-            target += start * stride
+            final = target = target + start * stride
+            whole = table[j, SHUFFLE] >= 0 or values * size == stride < _AHEAD
+            if stream and whole and _LEAST_STAGED <= count * stride <= _MOST_STAGED:
+                target = stage
             if table[j, SHUFFLE] >= 0:
                 first = every_shuffle + table[j, SHUFFLE] * SHUFFLE_BYTES
                 _shuffle_rows(rows, own, count, first, shuffles.strides[0], target, stride)
@@ -218,6 +227,8 @@ def gather(
                 _column(rows, own, count, slot, each, target, stride, 2)
             else:
                 _column(rows, own, count, slot, each, target, stride, 1)
+            if target == stage:
+                _copy_ahead(final, stage, count * stride, stage, stream)
     fence()
 
 

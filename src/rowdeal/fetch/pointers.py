@@ -40,6 +40,19 @@ def store(context: Any, base: Any, offset: Any, size: Any, value: Any) -> Any:
     return types.void(types.int64, types.int64, size, types.int64), emit
 
 
+@intrinsic(prefer_literal=True)
+def scratch(context: Any, size: Any) -> Any:
+    """The address of so many bytes on the caller's stack, at a multiple of 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            space = builder.alloca(ir.ArrayType(_BYTE, size.literal_value))
+        space.align = 64
+        return builder.ptrtoint(space, _LONG)
+
+    return types.int64(size), emit
+
+
 @intrinsic
 def copy(context: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
