@@ -24,6 +24,7 @@ from rowdeal.deal.convert import Converter
 from rowdeal.deal.plan import Deal, Place, Plan
 from rowdeal.deal.position import Cursor, Position
 from rowdeal.deal.prefetch import Prefetcher
+from rowdeal.deal.strings import KeptStrings
 from rowdeal.errors import DataError, whole_number
 from rowdeal.fetch.choose import Access, choose
 from rowdeal.meter import Meter
@@ -301,7 +302,7 @@ class Loader:
             fetcher, why = choose(shares.job, access)
         Loader.close(self)  # not sooner: the new fetcher may take over the store of the old
         making = self._bound, self._transform, self._converter(), shares.batches, shares.packing
-        maker = Maker(shares.job, *making)
+        maker = Maker(shares.job, *making, KeptStrings.if_useful(plan, self._bound, fetcher))
         parts, send = (plan, fetcher, maker, shares), self._sender()
         self._prefetcher = Prefetcher(*parts) if send is None else Ahead(send, *parts)
         self._release = weakref.finalize(self, self._prefetcher.close)

@@ -12,6 +12,7 @@ from rowdeal.columns.output import Chunk
 from rowdeal.deal.convert import Converter
 from rowdeal.deal.packing import PackingStage
 from rowdeal.deal.plan import Deal
+from rowdeal.deal.strings import KeptStrings
 from rowdeal.fetch.fetcher import Job, Rows
 from rowdeal.fetch.memory import Recycler
 from rowdeal.order.orders import derive_key
@@ -41,8 +42,9 @@ class Maker:
         converter: Converter | None,
         memory: int,
         packing: PackingStage | None = None,
+        strings: KeptStrings | None = None,
     ) -> None:
-        self._job, self._layout, self._packing = job, layout, packing
+        self._job, self._layout, self._packing, self._strings = job, layout, packing, strings
         self._transform, self._converter = transform, converter
         self._recycler = Recycler(memory)
         #: Python objects made for each step.
@@ -68,13 +70,20 @@ class Maker:
         with job.meter.timing("gather"):
             picked = deal.pick(steps)
         rows, bounds, real, stored = picked[:4]
+        strings = self._strings
         if packing:
             fields = packing.fetch(source, picked, at, allocate, job.meter)
+        elif strings and strings.has(rows):
+            layout, source, strings = strings.layout, strings.source, None
+            needed = any(output.encoders for output in layout.outputs)
+            fields = source.fetch(stored, at, allocate) if needed else []
         else:
             fields = source.fetch(stored, at, allocate)
         chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)
         with job.meter.timing("decode"):
             values = layout.deliver(fields, chunk)
+            if strings:
+                strings.keep(chunk, values)
             converter = self._converter if self._transform is None else None
             leaves = values if converter is None else list(map(converter.convert_lazily, values))
             batches = layout.assemble_lazily(leaves)

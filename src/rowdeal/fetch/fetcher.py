@@ -1,8 +1,9 @@
 """What every fetcher implements, and what it is given to work with."""
 
+import copy
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -10,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from rowdeal.errors import DataError
-from rowdeal.fetch.fields import Allocate, Fetched, Recipe
+from rowdeal.fetch.fields import Allocate, Encoder, Fetched, Recipe
 from rowdeal.fetch.segment import Packer
 from rowdeal.fetch.store import Cuts, Gatherer, Located, first_fault
 from rowdeal.meter import Meter
@@ -54,6 +55,12 @@ class Job:
     def readers(self) -> int:
         """How many reads to have in flight."""
         return max(self.threads, 16) if self.reader.remote else self.threads
+
+    def wanting(self, encoders: Sequence[Encoder]) -> "Job":
+        """This job, gathering the fields of only some of its encoders."""
+        job = copy.copy(self)
+        job.gatherer = Gatherer(self.recipe.fields, self.recipe.indexes(encoders))
+        return job
 
     def gather(
         self, located: Located, rows: np.ndarray, allocate: Allocate, cuts: Cuts | None

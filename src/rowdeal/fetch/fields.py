@@ -81,12 +81,15 @@ class Recipe:
         self.key = "\n".join(encoder.key for encoder in self.encoders)
         self.columns = list(dict.fromkeys(name for e in self.encoders for name in e.columns))
         self.fields: list[Field] = []
-        starts = {}
+        self._starts = {}
         for encoder in self.encoders:
-            starts[encoder.key] = len(self.fields)
+            self._starts[encoder.key] = len(self.fields)
             self.fields += encoder.fields
         #: What a fetch returns: an index into `fields` for each field of each encoder as given.
-        self.wanted = [starts[e.key] + i for e in encoders for i in range(len(e.fields))]
+        self.wanted = self.indexes(encoders)
+
+    def indexes(self, encoders: Sequence[Encoder]) -> list[int]:
+        return [self._starts[e.key] + i for e in encoders for i in range(len(e.fields))]
 
     def encode(self, batch: pa.RecordBatch) -> tuple[list[Encoded], Faults]:
         faults = Faults(batch.num_rows)
