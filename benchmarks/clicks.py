@@ -145,8 +145,10 @@ def import_time() -> Result:
 
 
 @case
-def compile_time() -> Result:
+def compile_time() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        seconds, compiled, kernels = fresh(starts.compile_kernels, folder)
-    what = f"compiling {compiled} of the {kernels} kernels, once per install"
-    return Result(what, seconds, 10, "the limit", "s", at_most=1)
+        clicks, every, compiled, kernels = fresh(starts.compile_kernels, folder)
+    what = "compiling the kernels that clicks needs, once per install"
+    yield Result(what, clicks, 10, "the limit", "s", at_most=1)
+    what = f"compiling those of every feature, {compiled} of {kernels}"
+    yield Result(what, every, 10, "the limit", "s", at_most=1)

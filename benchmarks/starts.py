@@ -113,14 +113,17 @@ def fixed_memory(library: str) -> None:
     time.sleep(0.1)
 
 
-def compile_kernels(folder: str) -> tuple[float, int, int]:
-    """The seconds that Numba compiles for from an empty cache; the kernels compiled, and all."""
+def compile_kernels(folder: str) -> tuple[float, float, int, int]:
+    """The seconds that Numba compiles for from an empty cache, for clicks and for every feature;
+    the kernels compiled by then, and all."""
     os.environ["NUMBA_CACHE_DIR"] = folder
     from numba.core import event
     from numba.core.dispatcher import Dispatcher
 
     compiling = event.TimingListener()
     with event.install_listener("numba:compile", compiling):
+        load_libraries()
+        clicks = compiling.duration
         _use_every_kernel()
     package = Path(rowdeal.__file__).parent
     kernels = set()
@@ -129,7 +132,8 @@ def compile_kernels(folder: str) -> tuple[float, int, int]:
         members = vars(importlib.import_module(name)).values()
         kernels |= {member for member in members if isinstance(member, Dispatcher)}
     kernels = {kernel for kernel in kernels if kernel.targetoptions.get("inline") != "always"}
-    return compiling.duration, sum(bool(kernel.signatures) for kernel in kernels), len(kernels)
+    compiled = sum(bool(kernel.signatures) for kernel in kernels)
+    return clicks, compiling.duration, compiled, len(kernels)
 
 
 def _use_every_kernel() -> None:

@@ -61,7 +61,7 @@ def test_many_alike_columns_come_back_stacked_and_apart(dtype, rows, seed):
     assert all(column.flags.c_contiguous for column in apart)
 
 
-@given(st.sampled_from([64, 65, 301, 768, 7001]), st.sampled_from([3, 5000]))
+@given(st.sampled_from([64, 65, 79, 301, 768, 7001]), st.sampled_from([3, 5001, 30_000]))
 def test_long_rows_come_back_whatever_their_alignment(width, count):
     matrix = np.random.default_rng(width).random((50, width), np.float32)
     fields = [Field(matrix.dtype, (width,)), Field(np.dtype(bool))]

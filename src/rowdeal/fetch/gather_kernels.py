@@ -30,6 +30,8 @@ _WHOLE_BYTES, _AHEAD = 1024, 256  # of a longer row only the start is; its copy 
 _CACHED_BYTES = 4 << 20  # a larger output leaves the caches before anyone reads it
 # A block's part of such an output is made in a stage and streamed, so its old lines are not read.
 _LEAST_STAGED, _MOST_STAGED = 256, 16 << 10
+_ABREAST, _COPY_BYTES = 4, 24  # memory gives more to so many long copies at once than to one
+_COPIES_BYTES = _ABREAST * _COPY_BYTES
 _CODE = SIGNED | WIDTH
 
 u64 = np.uint64
@@ -143,20 +145,41 @@ def _shuffle_rows(
 
 
 @kernel
-def _copy_ahead(target: int, source: int, nbytes: int, later: int, stream: bool) -> None:
-    """Copy at least 64 bytes, and ask for as many from `later` on."""
-    first, end = -target & 63, nbytes - (target + nbytes & 63)
-    if first:
-        copy(target, source, first)
-    for offset in range(first, end, 64):
-        prefetch(later, offset)
-        if stream:
-            stream_line(target + offset, source + offset)
-        else:
-            copy(target + offset, source + offset, 64)
-    prefetch(later, nbytes - 1)
-    if end < nbytes:
-        copy(target + end, source + end, nbytes - end)
+def _copy_lines(copies: int, count: int, nbytes: int, stream: bool) -> None:
+    """Make copies of at least 128 bytes, a cache line of each in turn.
+
+    A copy is three addresses: its target, its source, and where to ask for as many bytes.
+    """
+    end = nbytes - 64 & -64
+    for offset in range(0, end, 64):
+        for i in range(0, count * _COPY_BYTES, _COPY_BYTES):
+            target = load(copies, i, 8)
+            at = offset + (-target & 63)
+            prefetch(load(copies, i + 16, 8), offset)
+            if stream:
+                stream_line(target + at, load(copies, i + 8, 8) + at)
+            else:
+                copy(target + at, load(copies, i + 8, 8) + at, 64)
+    for i in range(0, count * _COPY_BYTES, _COPY_BYTES):
+        target, source, later = load(copies, i, 8), load(copies, i + 8, 8), load(copies, i + 16, 8)
+        prefetch(later, end)
+        prefetch(later, nbytes - 1)
+        first = -target & 63
+        if first:
+            copy(target, source, first)
+        at = first + end
+        if stream and at + 64 <= nbytes:
+            stream_line(target + at, source + at)
+            at += 64
+        if at < nbytes:
+            copy(target + at, source + at, nbytes - at)
+
+
+@kernel
+def _note_copy(copies: int, index: int, target: int, source: int, later: int) -> None:
+    store(copies, index * _COPY_BYTES, 8, target)
+    store(copies, index * _COPY_BYTES + 8, 8, source)
+    store(copies, index * _COPY_BYTES + 16, 8, later)
 
 
 @kernel
@@ -175,13 +198,14 @@ def gather(
     every_layout, every_shuffle = np.int64(layouts.ctypes.data), np.int64(shuffles.ctypes.data)
     # Loads reach past a row's end, and would wait for that cache line like any other.
     reach = fixed + VECTOR - 2 if fixed <= _WHOLE_BYTES else _AHEAD - 1
-    distance = max(min(_FLIGHT_BYTES // fixed, _DISTANCE), 1)
+    distance = max(min(_FLIGHT_BYTES // fixed, _DISTANCE) & -_ABREAST, _ABREAST)
     block = _BLOCK if len(table) > _FEW_MOVES else min(_SMALL_BLOCK, distance)
     share = -(-block // len(table))
     delivered = asked = 0
     for j in range(len(table)):
         delivered += table[j, COUNT] * (table[j, SIZE] if table[j, SHUFFLE] < 0 else VECTOR)
     stream, stage = total * delivered > _CACHED_BYTES, scratch(_MOST_STAGED)
+    copies = scratch(_COPIES_BYTES)
     for start in range(0, total, block):
         count, rows, own = min(block, total - start), every_row + start * 8, every_kind + start * 4
         kind, differences = load(own, 0, 4), 0
@@ -209,16 +233,21 @@ def gather(
                 first = every_shuffle + table[j, SHUFFLE] * SHUFFLE_BYTES
                 _shuffle_rows(rows, own, count, first, shuffles.strides[0], target, stride)
             elif values != 1:
+                noted, nbytes = np.int64(0), values * size
                 for i in range(count):
                     descriptor = load(slot, load(own, i * 4, 4) * each, 8)
-                    offset, nbytes = descriptor >> OFFSET_SHIFT, values * size
+                    offset = descriptor >> OFFSET_SHIFT
                     at, source = target + i * stride, load(rows, i * 8, 8) + offset
                     if descriptor & WIDTH == size and nbytes >= _AHEAD:
                         later = addresses[u64(min(start + i + distance, total - 1))] + offset
                         later = later if nbytes <= _FLIGHT_BYTES else source + _FLIGHT_BYTES // 4
-                        _copy_ahead(at, source, nbytes, later, stream and nbytes > _WHOLE_BYTES)
+                        _note_copy(copies, noted, at, source, later)
+                        noted += 1
                     else:
                         _expand(at, source, values, descriptor & _CODE, size)
+                    if noted == _ABREAST or (noted and i == count - 1):
+                        _copy_lines(copies, noted, nbytes, stream)
+                        noted = np.int64(0)
             elif size == 8:
                 _column(rows, own, count, slot, each, target, stride, 8)
             elif size == 4:
@@ -228,7 +257,13 @@ def gather(
             else:
                 _column(rows, own, count, slot, each, target, stride, 1)
             if target == stage:
-                _copy_ahead(final, stage, count * stride, stage, stream)
+                first, end = -final & 63, count * stride - (final + count * stride & 63)
+                if first:
+                    copy(final, stage, first)
+                for offset in range(first, end, 64):
+                    stream_line(final + offset, stage + offset)
+                if end < count * stride:
+                    copy(final + end, stage + end, count * stride - end)
     fence()
 
 
