@@ -223,8 +223,9 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. After `load_state_dict`, the saved one keeps its place."""
-        self._position.choose_epoch(whole_number("epoch", epoch))
-        if self._position.mark.place != self._resumed:
+        position = self._position  # once: a second look could hear of a worker's older pass
+        position.choose_epoch(whole_number("epoch", epoch))
+        if position.mark.place != self._resumed:
             self._resumed = None
 
     def seek(self, epoch: int, step: int = 0) -> None:

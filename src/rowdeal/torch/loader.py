@@ -156,13 +156,15 @@ class Loader(loader.Loader, IterableDataset):
         """The pass that this worker and its fellows deal."""
         assert self._board is not None and self._ticket is not None
         own, key = self._position, (self._ticket.iterator, self._passes)
-        # A new worker's copy holds the pin as it was when the iterator was made.
+        # A new worker's copy holds the pin as it was when the iterator was made. Inside another
+        # data set, a worker's first pass over the loader may be a later one of the iterator.
+        new = not self._passes and not self._ticket.indirect
         start: Place | None = own.mark.place if self._restored else None
         with self._board.notes() as notes:
             if not self._restored:
                 self._saved_lanes = notes.saved_lanes
             plan, position = self._plan(), notes.position
-            if start is None and not self._passes and own.pin != position.pin:
+            if start is None and new and own.pin != position.pin:
                 start = own.pin
             counts = plan.shuffle and not (start or position.pin)
             if counts and self._ticket.indirect:

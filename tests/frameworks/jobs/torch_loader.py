@@ -156,10 +156,11 @@ def check_a_loader_inside_another_data_set_is_still_dealt_once(folder):
     chained = wrap(ChainDataset([ids(shuffle=False), loader]), 2, persistent_workers=True)
     with pytest.raises(RuntimeError, match="inside another data set"):
         list(chained)
-    for number, steps in [(4, 10), (5, 26)]:  # the first pass reaches the loader in one worker
-        loader.set_epoch(number)
-        found = lists(islice(chained, steps))
-    assert sorted(found) == sorted(epoch(0, 4, shuffle=False) + epoch(5, 4))
+    for each in (chained, wrap(chained.dataset, 2, persistent_workers=True)):
+        for number, steps in [(4, 10), (5, 26)]:  # the first pass reaches the loader in one worker
+            loader.set_epoch(number)
+            found = lists(islice(each, steps))
+        assert sorted(found) == sorted(epoch(0, 4, shuffle=False) + epoch(5, 4))
     made_late = wrap(Doubled(lambda: ids(shuffle=False)), 2)
     assert lists(batch // 2 for batch in made_late) == epoch(0, 4, shuffle=False)
     with pytest.raises(RuntimeError, match="cannot count epochs"):
