@@ -1,6 +1,7 @@
 """This folder is not named ray, which would stand in for that package where it is absent."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import time
@@ -253,6 +254,15 @@ class TestOneSource:
 def nothing_is_left(cluster):
     yield
     assert leftovers() == {}
+
+
+def test_a_reply_that_outlives_its_source_keeps_no_rows_in_the_store(nothing_is_left):
+    holder, manifest = view_of(distribute(np.ones(400_000))).reader._exchange.nodes[0]
+    reply = holder.serve.remote([manifest], np.zeros(100_000, np.int64), None)
+    assert len(ray.get(reply).data) >= 800_000
+    del holder, manifest
+    gc.collect()
+    del reply
 
 
 def test_every_type_survives_and_numbers_convert_as_on_one_machine(nothing_is_left):

@@ -120,6 +120,10 @@ class Holder:
 
     # Serving.
 
+    def publish(self, manifest: Manifest) -> Manifest:
+        """Not `ray.put`: if a reply outlives such an object, Ray never frees what it refers to."""
+        return manifest
+
     def open(self, manifest: list[Any]) -> None:
         """Map the rows and load the kernels, before any rank waits for that."""
         self.serve(manifest, np.array(self._opened(manifest)[1].starts[:1]), None)

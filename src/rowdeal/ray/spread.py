@@ -58,7 +58,7 @@ def _hold(origin: Origin) -> RayReader:
             own = np.flatnonzero(owners == index)
             found = bounds[own].tolist(), [packed[share] for share in own]
             manifest = Manifest(packing, *found, origin.label, origin.rebuildable)
-            held.append(Node(holder, ray.put(manifest)))
+            held.append(Node(holder, holder.publish.remote(manifest)))
         results([holder.open.remote([manifest]) for holder, manifest in held], origin.label, Stop())
     except BaseException:
         for holder in holders:
