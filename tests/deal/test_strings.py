@@ -43,3 +43,10 @@ def test_strings_are_made_anew_if_the_budget_has_no_room_for_them(memory, kept):
     *_, before, after = epochs(loader, 12)
     assert loader.stats()["fetcher"] == "resident"
     assert (before[0][0] is after[0][0]) == kept
+
+
+def test_values_that_pack_to_nothing_are_kept_only_within_the_budget():
+    table = pa.table({"blank": [bytes(5000)] * 4000})
+    loader = rowdeal.Loader(table, 50, columns="blank", shuffle=False, memory="8MiB")
+    *_, before, after = (np.concatenate(epoch) for epoch in epochs(loader))
+    assert 0 < sum(a is b for a, b in zip(before, after, strict=True)) * 5000 < 8 << 20

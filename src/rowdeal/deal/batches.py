@@ -74,9 +74,7 @@ class Maker:
         if packing:
             fields = packing.fetch(source, picked, at, allocate, job.meter)
         elif strings and strings.has(rows):
-            layout, source, strings = strings.layout, strings.source, None
-            needed = any(output.encoders for output in layout.outputs)
-            fields = source.fetch(stored, at, allocate) if needed else []
+            layout, fields, strings = strings.layout, strings.fetch(stored, allocate), None
         else:
             fields = source.fetch(stored, at, allocate)
         chunk = Chunk(rows, bounds, real, plan.seed, deal.epoch, allocate, place, job.meter.count)

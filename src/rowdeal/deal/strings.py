@@ -1,6 +1,7 @@
 """Python strings, kept from one epoch to the next: making one holds the GIL, and copies it."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from rowdeal.columns.output import Chunk, Output
 from rowdeal.columns.text import Text
 from rowdeal.deal.plan import Plan
 from rowdeal.fetch.fetcher import Fetcher
-from rowdeal.fetch.fields import Fetched
+from rowdeal.fetch.fields import Allocate, Fetched
 from rowdeal.fetch.resident import Resident
 
 _OBJECT_BYTES = 96  # a string's header and the pointer to it
@@ -27,7 +28,7 @@ class _Kept(Output):
 
 
 class KeptStrings:
-    """For rows that it `has`, its `layout` and `source` stand in for the loader's."""
+    """For rows that it `has`, its `layout` and `fetch` stand in for the loader's."""
 
     def __init__(self, layout: Layout, fetcher: Resident, rows: int, places: list[int]) -> None:
         self._first_epoch: int | None = None
@@ -36,7 +37,8 @@ class KeptStrings:
         self.layout = copy.copy(layout)
         self.layout.outputs = [self._kept.get(i, each) for i, each in enumerate(layout.outputs)]
         encoders = [encoder for output in self.layout.outputs for encoder in output.encoders]
-        self.source = Resident(fetcher.job.wanting(encoders), fetcher.store)
+        self._fetcher, self._job = fetcher, fetcher.job.wanting(encoders) if encoders else None
+        self._room = fetcher.job.memory - fetcher.store.nbytes - rows * (8 * len(places) + 1)
 
     @classmethod
     def if_useful(cls, plan: Plan, layout: Layout, fetcher: Fetcher) -> Self | None:
@@ -56,11 +58,22 @@ class KeptStrings:
     def has(self, rows: np.ndarray) -> bool:
         return bool(self._seen[rows].all())
 
+    def fetch(self, stored: np.ndarray, allocate: Allocate) -> list[Fetched]:
+        """The fields of the other outputs."""
+        return self._fetcher.fetch_for(self._job, stored, allocate) if self._job else []
+
     def keep(self, chunk: Chunk, values: Sequence[Any]) -> None:
         """Note what the loader's layout delivered. A job of one epoch should pay nothing."""
         if self._first_epoch is None:
             self._first_epoch = chunk.epoch
-        if chunk.epoch != self._first_epoch:
-            for place, kept in self._kept.items():
-                kept.strings[chunk.rows] = np.concatenate(values[place])
-            self._seen[chunk.rows] = True
+        if chunk.epoch == self._first_epoch or self._room < 0:
+            return
+        new = ~self._seen[chunk.rows]
+        rows, made = chunk.rows[new], [np.concatenate(values[place])[new] for place in self._kept]
+        # The store's size is no bound: it holds a run of zeros in no bytes at all.
+        nbytes = sum(sum(map(sys.getsizeof, strings)) for strings in made)
+        self._room -= nbytes
+        if self._room >= 0:
+            for kept, strings in zip(self._kept.values(), made, strict=True):
+                kept.strings[rows] = strings
+            self._seen[rows] = True

@@ -25,7 +25,12 @@ class Resident(Direct):
     def fetch(
         self, rows: np.ndarray, at: int, allocate: Allocate, cuts: Cuts | None = None
     ) -> list[Fetched]:
-        job = self.job
+        return self.fetch_for(self.job, rows, allocate, cuts)
+
+    def fetch_for(
+        self, job: Job, rows: np.ndarray, allocate: Allocate, cuts: Cuts | None = None
+    ) -> list[Fetched]:
+        """The fields that `job` wants, which is this fetcher's or one made by its `wanting`."""
         while True:
             store = self.store
             try:
