@@ -11,6 +11,7 @@ import rowdeal
 from rowdeal.cli import describe, main
 from rowdeal.cli.plot import buffered
 from rowdeal.fetch import cache, choose
+from rowdeal.sources.files.tables import TableFiles
 
 JOB = """
 import pyarrow.compute as pc
@@ -87,6 +88,24 @@ def test_inspect_shows_columns_their_nulls_and_what_they_become(run):
     assert "3 rows in 1 file, 1 partition" in printed and "\x1b" not in printed
     for part in ("float32 (batch, 2)", "Ragged of int64", "col('count', fill=0)", "lists in lists"):
         assert part in printed
+
+
+def test_inspect_lists_and_reads_only_the_columns_asked_for(run, monkeypatch, folder):
+    def listed(columns):
+        report = run(f"inspect all.parquet --columns {columns} --json")
+        return [(column["name"], column["nulls"]) for column in report["columns"]]
+
+    read, seen = TableFiles.read, set()
+
+    def watched(self, partition, columns, *rest):
+        seen.update(columns)
+        return read(self, partition, columns, *rest)
+
+    monkeypatch.setattr(TableFiles, "read", watched)
+    (folder / "specs.py").write_text("import rowdeal\nC = rowdeal.col('count', fill=0)")
+    assert listed("specs.py:C") == [("count", 2)]
+    assert listed("user.name,pair") == [("user.name", 1), ("pair", 0)]
+    assert seen == {"count", "user", "pair"}
 
 
 def test_inspect_names_the_fetcher_that_a_loader_then_gets(run, large):

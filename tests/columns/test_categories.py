@@ -120,3 +120,25 @@ def test_a_value_with_no_code_names_file_column_and_remedy(tmp_path, values, opt
 def test_bad_arguments_are_refused_at_once(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         category("x", **options)
+
+
+def test_a_series_is_a_list_of_values_unless_it_may_hold_codes_or_counts():
+    pd = pytest.importorskip("pandas")
+    same(load([10, 20], category("x", pd.Series([20, 10]))), [1, 0], "int64")
+    words = pd.Series(["b", "b", "a"])
+    same(load(["a", "b"], category("x", words.drop_duplicates())), [1, 0], "int64")
+    for series in (
+        pd.Series({10: 0, 20: 1}),
+        pd.Series([10, 10, 20]).drop_duplicates(),
+        pd.Series([0, 0, 1]).value_counts(),
+        words.value_counts(normalize=True),
+    ):
+        with pytest.raises(TypeError, match=r"\.to_dict\(\).*\.index.*\.tolist\(\)"):
+            category("x", series, unknown=9)
+
+
+def test_nan_beside_strings_is_the_code_of_nulls():
+    pd = pytest.importorskip("pandas")
+    for vocabulary in (["a", np.nan, "b"], ["a", pd.NA, "b"], {"a": 0, np.nan: 1, "b": 2}):
+        same(load(["b", None, "a"], category("x", vocabulary)), [2, 1, 0], "int64")
+    same(load(np.array([np.nan, 0.5]), category("x", [0.5, np.nan])), [1, 0], "int64")

@@ -153,3 +153,24 @@ def test_a_state_from_a_later_release_or_past_the_end_is_refused():
         loader.load_state_dict({**FORMAT_1, "position": 100})
     with pytest.raises(TypeError, match="state_dict"):
         loader.load_state_dict("{}")
+
+
+@pytest.mark.parametrize(("rows", "batch_size", "padded_steps"), [(103, 5, 1), (108, 1, 2)])
+def test_a_rest_too_short_for_the_ranks_names_remedies_that_work(rows, batch_size, padded_steps):
+    saved = rowdeal.Loader(np.arange(rows), 101).state_at(0, 1)
+
+    def resumed(last):
+        columns = ("data", rowdeal.not_padding())
+        loader = rowdeal.Loader(
+            np.arange(rows), batch_size, columns=columns, rank=3, world_size=4, last=last
+        )
+        loader.load_state_dict(saved)
+        return loader
+
+    loader = resumed("keep")
+    with pytest.raises(ValueError, match=r"resumes at position 101 .*last='pad'.*seek"):
+        list(loader)
+    loader.seek(saved["epoch"] + 1)
+    assert loader.epoch == 1 and len(list(loader)) == len(loader)
+    assert len(list(resumed("pad"))) == padded_steps
+    assert list(resumed("drop"))

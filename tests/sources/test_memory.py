@@ -93,9 +93,18 @@ def test_tuples_and_dicts_keep_their_shape():
     assert view_of({"x": x, 7: [5, 6]}).reader.form is None
     assert view_of((x, table, x)).reader.form == ("0", ["a", "b"], "2")
     form = view_of({"l": table, "r": table.select(["b"]), "y": x}).reader.form
-    assert form == {"l": ["a", "l.b"], "r": ["r.b"], "y": "y"}
+    assert form == {"l": {"a": "a", "b": "l.b"}, "r": {"b": "r.b"}, "y": "y"}
     first, second = rowdeal.open((x, table)).to_numpy()
     assert (first.tolist(), second["b"].tolist()) == ([0, 1], [3, 4])
+
+
+def test_tables_with_a_common_column_keep_their_own_names_in_a_batch():
+    q, d = pa.table({"a": [1], "b": [2]}), pa.table({"a": [3]})
+    source = rowdeal.open({"q": q, "d": d})
+    assert view_of(source).schema.names == ["q.a", "b", "d.a"]
+    for batch in (*rowdeal.Loader(source, 1), source.to_numpy()):
+        assert batch == {"q": {"a": [1], "b": [2]}, "d": {"a": [3]}}
+    assert list(rowdeal.Loader((q, d), 1)) == [({"a": [1], "b": [2]}, {"a": [3]})]
 
 
 def nested(depth):

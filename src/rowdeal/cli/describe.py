@@ -25,8 +25,9 @@ _SCANNED_BYTES = 2 << 30  # decoded; counting nulls in more would take longer th
 def inspect(options: argparse.Namespace) -> dict[str, Any]:
     data = job.open_data(options)
     view = data._view if isinstance(data, rowdeal.Loader) else view_of(data)
-    table, names = view.table, list(_leaves(view.schema))
-    fitting = int(_SCANNED_BYTES / max(table.row_bytes(view.schema.names), 1)) + 1
+    loader = job.make_loader(options, data) if options.columns and len(view) else None
+    table, names = view.table, _listed(view.schema, options.columns, loader)
+    fitting = int(_SCANNED_BYTES / max(table.row_bytes(_tops(view.schema, names)), 1)) + 1
     scanned = len(view) if options.all_rows else min(len(view), fitting)
     nulls = _count_nulls(table, names, scanned)
     columns = [_column(view, name, nulls[name]) for name in names]
@@ -43,9 +44,10 @@ def inspect(options: argparse.Namespace) -> dict[str, Any]:
     if not len(view) or not (usable or options.columns or isinstance(data, rowdeal.Loader)):
         return report
     whole = len(usable) == len(names) or options.framework in ("arrow", "pandas")
-    loader = job.make_loader(
-        options, data, None if whole and names == view.schema.names else usable
-    )
+    if loader is None:
+        loader = job.make_loader(
+            options, data, None if whole and names == view.schema.names else usable
+        )
     work = job.job_of(loader)
     fetcher, reason = job.likely_fetcher(loader, work)
     return report | {
@@ -55,6 +57,21 @@ def inspect(options: argparse.Namespace) -> dict[str, Any]:
         "reason": reason,
         "cached": is_cached(work),
     }
+
+
+def _listed(schema: pa.Schema, columns: str | None, loader: "rowdeal.Loader | None") -> list[str]:
+    """The columns that `--columns` names, or that its specs read; without it, all."""
+    if columns and not job.names_object(columns):
+        names = columns.split(",")
+    elif loader is not None:
+        names = [name for name in schema.names if name in loader._bound.recipe.columns]
+    else:
+        return list(_leaves(schema))
+    return list(dict.fromkeys(_leaves(pa.field(n, resolve(schema, n)[2]) for n in names)))
+
+
+def _tops(schema: pa.Schema, names: list[str]) -> list[str]:
+    return list(dict.fromkeys(resolve(schema, name)[0] for name in names))
 
 
 def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
@@ -76,7 +93,7 @@ def _count_files(reader: Reader) -> int | None:
 def _count_nulls(reader: Reader, names: list[str], rows: int) -> dict[str, int]:
     places = {name: resolve(reader.schema, name)[:2] for name in names}
     nulls = dict.fromkeys(names, 0)
-    for batch in reader.scan(reader.schema.names, 0, rows):
+    for batch in reader.scan(_tops(reader.schema, names), 0, rows):
         for name, (top, path) in places.items():
             nulls[name] += unwrap(reach(batch[top], path)).null_count
     return nulls

@@ -45,6 +45,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--no-shuffle", action="store_true", default=None, help="keep source order")
 
 
+def names_object(text: str) -> bool:
+    """Whether this is FILE.py:NAME."""
+    return _OBJECT.fullmatch(text) is not None
+
+
 def _load(text: str) -> Any:
     """What FILE.py:NAME names; None for other text."""
     if not (match := _OBJECT.fullmatch(text)):

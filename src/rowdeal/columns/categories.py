@@ -1,7 +1,8 @@
 """`category`: values as int64 codes, by a vocabulary or by a hash."""
 
+import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -219,17 +220,40 @@ def _codes(vocabulary: Any) -> dict[Any, int]:
         codes = np.array(list(vocabulary.values()))
         if len(codes) and (codes.dtype.kind not in "iu" or cast(codes, _INT64)[1] is not None):
             raise TypeError("a vocabulary that is a mapping must give each value an int64 code")
-        return dict(zip(map(_python, vocabulary), codes.tolist(), strict=True))
+        return dict(zip(_distinct(vocabulary), codes.tolist(), strict=True))
     if isinstance(vocabulary, set | frozenset):
         raise TypeError("a set's order changes between runs; give vocabulary=sorted(...)")
     if isinstance(vocabulary, str | bytes) or not np.iterable(vocabulary):
         raise TypeError(f"vocabulary must be a sequence or mapping of values, not {vocabulary!r}")
-    values = list(map(_python, vocabulary))
-    places = dict(zip(values, range(len(values)), strict=True))
-    if len(places) < len(values):
+    if isinstance(vocabulary, getattr(sys.modules.get("pandas"), "Series", ())):
+        _check_series(vocabulary)
+    return {value: place for place, value in enumerate(_distinct(vocabulary))}
+
+
+def _check_series(series: Any) -> None:
+    """Numbers under labels may be codes or counts of the labels, and a wrong guess is silent."""
+    by_place = series.index.name is None and list(series.index) == list(range(len(series)))
+    counted = series.name in ("count", "proportion")  # as value_counts() names its result
+    if by_place and not counted:
+        return
+    if any(type(value) in (int, float) and value == value for value in map(_python, series)):
+        raise TypeError(
+            "vocabulary is a Series of numbers, which may be the values, or codes or counts of "
+            "its index; give its .to_dict() if it maps values to codes, its .index if that holds "
+            "the values (as after value_counts()), or its .tolist() if the numbers are the values"
+        )
+
+
+def _distinct(vocabulary: Iterable[Any]) -> list[Any]:
+    """The values as Python's own, with None for pandas's ways to write a null."""
+    na = getattr(sys.modules.get("pandas"), "NA", None)
+    values = [None if value is na else _python(value) for value in vocabulary]
+    if any(isinstance(value, str | bytes) for value in values):  # among floats, NaN is a value
+        values = [None if isinstance(v, float) and v != v else v for v in values]
+    if len(set(values)) < len(values):
         twice = Counter(values).most_common(1)[0][0]
         raise ValueError(f"vocabulary has {twice!r} more than once, so it has no one code")
-    return places
+    return values
 
 
 def _python(value: Any) -> Any:

@@ -16,6 +16,25 @@ def count_steps(size: int, global_batch: int, last: str) -> int:
     return size // global_batch if last == "drop" else -(-size // global_batch)
 
 
+def _can_keep(rows: int, batch_size: int, world_size: int) -> bool:
+    """Whether every rank can have a row in every step."""
+    return rows % world_size == 0 or (batch_size > 1 and rows > world_size)
+
+
+def _cannot_keep(size: int, origin: int, batch_size: int, world_size: int) -> ValueError:
+    how = f"to {world_size} ranks in batches of {batch_size} without leaving a rank an empty batch"
+    if not _can_keep(size, batch_size, world_size):  # so the next epoch would be no way out
+        return ValueError(
+            f"last='keep' cannot deal {size} rows {how}: use last='drop' or last='pad'"
+        )
+    return ValueError(
+        f"the run resumes at position {origin} of {size}, and last='keep' cannot deal the "
+        f"{size - origin} rows left in that epoch {how}: use last='drop' or last='pad' (with "
+        "rowdeal.not_padding() in columns), or skip those rows with "
+        "loader.seek(state['epoch'] + 1) after load_state_dict(state)"
+    )
+
+
 class Schedule:
     """The steps that deal an epoch's positions from `origin` on.
 
@@ -37,12 +56,8 @@ class Schedule:
         self._items = self.real if last == "keep" else (self.stop - self.first) * batch_size
         self._moved = 0  # items that the last step takes from the one before it
         if last == "keep" and 0 < left % global_batch < world_size:
-            if batch_size == 1 or left < world_size:
-                raise ValueError(
-                    f"last='keep' cannot deal {left} rows to {world_size} ranks in batches of "
-                    f"{batch_size} without leaving a rank an empty batch: "
-                    "use last='drop' or last='pad'"
-                )
+            if not _can_keep(left, batch_size, world_size):
+                raise _cannot_keep(size, origin, batch_size, world_size)
             self._moved = batch_size // 2
 
     def position(self, step: int) -> int:

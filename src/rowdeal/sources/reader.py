@@ -57,7 +57,7 @@ class Reader(ABC):
     #:   list of names (a dataframe or table, which gives a dict by those names).
     #: In a tuple, arrays are named "0", "1", ... by place, and series keep their names. In a dict
     #: both are named by key. A dataframe's columns keep their names, except those that occur twice,
-    #: which become "key.name" or "place.name".
+    #: which become "key.name" or "place.name". Its entry is then a dict: own name -> column.
     form: Any = None
 
     def _set_partitions(self, sizes: Sequence[int] | np.ndarray) -> None:

@@ -40,6 +40,20 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     )
 
 
+def clashing(schemas: Iterable[pa.Schema]) -> set[str]:
+    """The columns that no one type holds."""
+    types: dict[str, pa.DataType] = {}
+    names = set()
+    for schema in schemas:
+        for field in schema:
+            common = _common_type(types.get(field.name, field.type), field.type)
+            if common is None:
+                names.add(field.name)
+            else:
+                types[field.name] = common
+    return names
+
+
 def conform(batch: pa.RecordBatch, schema: pa.Schema, where: str) -> pa.RecordBatch:
     """The batch's columns as `schema` orders and types them; absent ones are null."""
     if batch.schema.equals(schema):
@@ -125,6 +139,8 @@ def _convert(array: pa.Array | None, kind: pa.DataType, rows: int) -> pa.Array:
         return pa.nulls(rows, kind)
     if array.type == kind:
         return array
+    if array.null_count == rows and _common_type(array.type, kind) is None:
+        return pa.nulls(rows, kind)  # Arrow may have no cast between the two
     # Arrow's own cast of structs matches fields by position in some releases.
     if _T.is_struct(kind) and _T.is_struct(array.type):
         children = {field.name: array.field(i) for i, field in enumerate(array.type)}

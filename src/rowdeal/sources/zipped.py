@@ -27,12 +27,10 @@ class ZipReader(Reader):
                 self._origin[name] = index, field.name
         self.schema = pa.schema(fields)
 
-        entries = [
-            n[0] if m.form == "array" else n for m, n in zip(self._members, names, strict=True)
-        ]
+        entries = list(map(_entry, self._members, names))
         if is_tuple:
             self.form = tuple(entries)
-        elif any(isinstance(entry, list) for entry in entries):
+        elif not all(isinstance(entry, str) for entry in entries):
             self.form = dict(zip(members, entries, strict=True))
 
         for flag in ("random_access", "in_memory", "repeatable", "fork_safe"):
@@ -114,6 +112,14 @@ def _check_lengths(members: Mapping[Any, Reader]) -> None:
                 f"arrays must have one length, but entry {first_key!r} has {len(first):,} rows "
                 f"and entry {key!r} has {len(member):,}"
             )
+
+
+def _entry(member: Reader, names: list[str]) -> str | list[str] | dict[str, str]:
+    """A member's part of the form. Its part of a batch is its alone, so needs no prefixes."""
+    if member.form == "array":
+        return names[0]
+    own = member.schema.names
+    return names if names == own else dict(zip(own, names, strict=True))
 
 
 def _names(members: Mapping[Any, Reader], is_tuple: bool) -> list[list[str]]:

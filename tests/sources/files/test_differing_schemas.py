@@ -74,3 +74,15 @@ def test_types_that_nothing_holds_are_an_error_naming_both_files(tmp_path, a, b)
 def test_a_value_that_the_common_type_would_change_is_an_error(tmp_path, a, b):
     with pytest.raises(DataError, match=r"'x' of .*a\.parquet does not fit"):
         values(pair(tmp_path, a, b))
+
+
+@pytest.mark.parametrize("value", ["x", [1], {"p": 1}, Decimal("0.5")])
+def test_a_column_of_only_nulls_gives_up_a_type_that_clashes(tmp_path, value):
+    nulls = pa.array([None], pa.float64())  # as pandas stores a column of NaN
+    write(tmp_path / "a.parquet", {"x": nulls, "n": nulls})
+    write(tmp_path / "b.parquet", {"x": [value], "n": [1]})
+    assert values(tmp_path) == {"x": [None, value], "n": [None, 1]}
+    assert opened(tmp_path).schema.field("n").type == pa.float64()
+    write(tmp_path / "c.parquet", {"x": [None, 0.5], "n": [None, 0.5]})
+    with pytest.raises(DataError, match=r"b\.parquet but double in .*c\.parquet"):
+        opened(tmp_path)

@@ -171,6 +171,22 @@ class ParquetFiles(TableFiles):
 
         return merged_nulls(self.store.map(of_file, np.unique(self._places[:, 0]).tolist()))
 
+    def _only_nulls(self, index: int, columns: list[str]) -> frozenset[str]:
+        with self._open(index) as handle:
+            reader = self._reader(index, handle)
+            footer, paths = reader.metadata, reader.column_paths
+            groups = [g for g in map(footer.row_group, range(footer.num_row_groups)) if g.num_rows]
+            return frozenset(
+                path[0]
+                for leaf, path in enumerate(paths)
+                # Below the top, an empty list or a struct of nulls counts as a null too.
+                if len(path) == 1
+                and path[0] in columns
+                and not footer.schema.column(leaf).max_repetition_level
+                and groups
+                and all(_null_count(group.column(leaf)) == group.num_rows for group in groups)
+            )
+
     def _bounds(self, index: int, groups: list[int], columns: list[str]) -> list[dict[str, Bounds]]:
         found: list[dict[str, Bounds]] = [{} for _ in groups]
         schema = self._schemas[self._schema_of[index]]
@@ -205,6 +221,11 @@ def _first_bytes(group: Any, leaves: list[int], rows: int) -> tuple[list[Range],
 def _chunk_bytes(chunk: Any) -> int:
     values = chunk.num_values * _LEAF_BYTES.get(chunk.physical_type, 8)
     return max(values, chunk.total_uncompressed_size)
+
+
+def _null_count(chunk: Any) -> int | None:
+    stats = chunk.statistics
+    return stats.null_count if stats is not None and stats.has_null_count else None
 
 
 def _ordered(kind: pa.DataType) -> bool:

@@ -14,7 +14,7 @@ from rowdeal.sources.files.prune import Bounds, possible
 from rowdeal.sources.files.store import File, Handle, Store
 from rowdeal.sources.reader import Reader
 from rowdeal.sources.take import fixed_size, no_columns, size_of
-from rowdeal.sources.unify import conform, unify
+from rowdeal.sources.unify import clashing, conform, unify
 
 Batches = Generator[pa.RecordBatch, None, None]
 
@@ -94,6 +94,10 @@ class TableFiles(Reader):
         """For each group, what its statistics say of these columns."""
         return [{} for _ in groups]
 
+    def _only_nulls(self, index: int, columns: list[str]) -> frozenset[str]:
+        """Those of these columns in which, by the file's own records, every row is null."""
+        return frozenset()
+
     @contextlib.contextmanager
     def _open(self, index: int) -> Iterator[Handle]:
         file = self.files[index]
@@ -113,10 +117,19 @@ class TableFiles(Reader):
 
     def _unified(self) -> pa.Schema:
         # A file without rows often has made-up types, so it has a say only if all are so.
-        first: dict[int, int] = {}
-        for index in np.unique(self._places[:, 0]).tolist() or range(len(self.files)):
-            first.setdefault(self._schema_of[index], index)
-        schema = unify((self._file_name(i), self._schemas[number]) for number, i in first.items())
+        indexes = np.unique(self._places[:, 0]).tolist() or list(range(len(self.files)))
+        numbers = dict.fromkeys(self._schema_of[index] for index in indexes)
+        # So has a column without values: pandas stores one as double. Asking reads footers again.
+        untyped = [frozenset[str]()] * len(indexes)
+        if len(numbers) > 1 and (names := clashing(self._schemas[n] for n in numbers)):
+            untyped = self.store.map(lambda i: self._only_nulls(i, self._stored(i, names)), indexes)
+        first: dict[tuple[int, frozenset[str]], int] = {}
+        for index, nulls in zip(indexes, untyped, strict=True):
+            first.setdefault((self._schema_of[index], nulls), index)
+        schema = unify(
+            (self._file_name(index), _null_typed(self._schemas[number], nulls))
+            for (number, nulls), index in first.items()
+        )
         for name, values in self._constants.items():
             if name not in schema.names:
                 schema = schema.append(pa.field(name, values.type))
@@ -212,6 +225,13 @@ class TableFiles(Reader):
         found = self.store.map(by_statistics, np.unique(owners[keep]).tolist())
         keep[keep] = possible(self.schema, expression, [b for file in found for b in file])
         return keep
+
+
+def _null_typed(schema: pa.Schema, names: frozenset[str]) -> pa.Schema:
+    if not names:
+        return schema
+    fields = [pa.field(f.name, pa.null()) if f.name in names else f for f in schema]
+    return pa.schema(fields, schema.metadata)
 
 
 def _decoded(array: pa.Array) -> float:
