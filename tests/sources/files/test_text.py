@@ -37,12 +37,17 @@ def saved(tmp_path):
         '"id"|"name"|"x"\n"1"|"a"|"5e-1"\n"2"|"b c"|""\n',
         "My report\n\nid,name,x\n1,a,0.5\n2,b c,\n",
         "My report,,\n,,\nid,name,x\n1,a,0.5\n,,\n2,b c,\n,,\n",
+        "Sales, January, north\n\nid,name,x\n1,a,0.5\n2,b c,\n",
+        "Sales, January\nid,name,x\n1,a,0.5\n2,b c,\n",
+        "# made by us, v2, today\nid,name,x\n1,a,0.5\n2,b c,\n",
+        "Report\nid|name|x\n1|a|0.5\n2|b c|\n",
+        "id,name,x\n\n1,a,0.5\n\n2,b c,\n",
         "sep=;\nid;name;x\n1;a;0.5\n2;b c;\n",
         "\nid, name ,x,\n 1,a,0.5,\n\n  \n2,b c,,\n\n",
         gzip.compress(b"id,name,x\n1,a,0.5\n2,b c,\n"),
         bz2.compress(b"id,name,x\n1,a,0.5\n2,b c,\n", 1),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_csv_saved_in_everyday_ways_reads_like_a_clean_one(saved, content):
     assert values(saved(content, "t[1].csv")) == CLEAN
@@ -88,11 +93,13 @@ def test_cells_get_a_type_only_if_it_loses_nothing(saved, cells, expected):
         ("a,b\n1,2\n3,4\n5,6,7\n", "line 4 has more cells"),
         ("a;b;c\n1;2;3\n4;5\n6;7;8\n", "line 3 has fewer cells"),
         ("a,b\n1,2,3\n4,5,6\n", "line 2 has more cells"),
+        ("a,b\nx,y,z\nu,v,w\n", "line 2 has more cells"),
+        ("0,1\n5,0\n7,1\n", "'0, 1', may be data or the columns' numbers"),
         ('a,b\n1,"x"\n2,"y', "line 3 has a quote"),
         ("a,b\n1,é\n".encode("latin-1"), "line 2 is not UTF-8"),
         (gzip.compress(b"a,b\n" + b"1,2\n" * 1000)[:-12], "Truncated"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_csv_that_is_ambiguous_or_broken_names_the_cause(saved, content, message):
     with pytest.raises(DataError, match=message):
@@ -105,7 +112,45 @@ def test_headers_are_told_from_data(saved):
     assert values(saved("a,a,2020\n1,2,3\n")) == {"a": [1], "a_1": [2], "2020": [3]}
     assert values(saved('x\n1\n\n""\n2\n')) == {"x": [1, None, 2]}
     assert values(saved('a\tb\n"hi" there\t2\nx\t3\n'))["a"] == ['"hi" there', "x"]
-    assert len(opened(saved("a,b\n"))) == len(opened(saved("\n"))) == 0
+    assert len(opened(saved("a;b\n"))) == len(opened(saved("\n"))) == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "rows"),
+    [
+        ("0,1,label\n0.5,2,a\n1.5,3,b\n", "0 1 label", 2),
+        ("0,1,2,3\n5,6,7,8\n", "0 1 2 3", 1),
+        ("country,2020,2021\nNO,5,6\nSE,7,8\n", "country 2020 2021", 2),
+        ("Ann,1990,1991\nBo,1985,1999\n", "column0 column1 column2", 2),
+        ("a b\tham\nc d\tspam\ne\tham\n", "column0 column1", 3),
+        ("word\ttag\nthe\tDT\nword\tNN\nis\tVB\n", "word tag", 3),
+        ("?,3.5,1\n4.9,3.0,2\n", "column0 column1 column2", 2),
+        ("genres\na|b\nc|d\n", "genres", 2),
+        ("text\na b\nx; y\nplain\np|q\n", "text", 4),
+        ('text\ty\n"It starts\t1\nplain\t0\nand ends."\t1\n', "text y", 3),
+        ('text\ty\n"It starts\nand ends."\t1\n', "text y", 1),
+    ],
+    ids=range(11),
+)
+def test_no_row_is_taken_for_a_header_or_a_header_for_a_row(saved, content, names, rows):
+    reader = opened(saved(content))
+    assert (reader.schema.names, len(reader)) == (names.split(), rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.csv", "3.5,4\n", r"a\.csv has a header row and .*b\.csv has none"),
+        ("b.txt", "x,y\n3.5,4\n", r"b\.txt has the header"),
+    ],
+)
+def test_a_shard_that_would_be_misread_or_missed_is_named(saved, name, content, message):
+    folder = saved("x,y\n1.5,2\n", "a.csv").parent
+    saved("Notes, on the data", "about.txt")
+    assert len(opened(folder)) == 1
+    saved(content, name)
+    with pytest.raises(DataError, match=message):
+        opened(folder)
 
 
 @settings(max_examples=25)

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowdeal.errors import need
+from rowdeal.errors import DataError, need
 from rowdeal.sources.files.cells import READINGS, Evidence, convert
 from rowdeal.sources.files.dialect import Dialect, sniff
 from rowdeal.sources.files.store import Handle
@@ -43,6 +43,8 @@ class CsvFiles(TextFiles):
     def __init__(self, *args: Any) -> None:
         self._evidence: dict[str, Evidence] = {}
         self._unnamed: set[str] = set()
+        #: A file with a header, and one without.
+        self._headed: dict[bool, str] = {}
         self._readings: dict[str, str | None] = {}
         super().__init__(*args)
 
@@ -53,11 +55,12 @@ class CsvFiles(TextFiles):
             with open(path, "rb") as file:
                 head = file.read(CHUNK_BYTES // 4)
                 head += file.readline(_LONGEST_LINE)
-            dialect = sniff(duckdb, connection, glob.escape(path), head)
+            dialect = sniff(duckdb, connection, path, head)
             check_width(dialect.width)
             names: list[str] = []
             for table in _cells(connection, path, dialect):
                 if not names:
+                    self._headed.setdefault(dialect.header, self._file_name(index))
                     header = [column[0].as_py() if dialect.header else "" for column in table]
                     names, table = self._names_for(header), table.slice(dialect.header)
                 table = table.rename_columns(names)
@@ -91,6 +94,11 @@ class CsvFiles(TextFiles):
         return list(names)
 
     def _unified(self) -> pa.Schema:
+        if len(self._headed) > 1:
+            raise DataError(
+                f"{self._headed[True]} has a header row and {self._headed[False]} has none, so "
+                "their columns cannot be matched. Give every file the header."
+            )
         first = {name: evidence.reading(name, False) for name, evidence in self._evidence.items()}
         european = "decimal comma" in first.values()
         fields = []

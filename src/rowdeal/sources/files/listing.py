@@ -96,6 +96,8 @@ def table_files(
         listed += [(file, _suffix(_name(store, file)), found.named) for file in files]
     if format is None:
         format = _format(store, listed) if listed else ""
+        if format == "csv":
+            _refuse_rows_in_txt(store, founds, [file for file, _, _ in listed])
     files = [f for f, suffix, named in listed if named or FORMAT_OF.get(suffix, format) == format]
     if not files:
         raise _no_data(store, founds, format)
@@ -124,6 +126,22 @@ def _candidates(store: Store, found: Found, format: str | None) -> list[File]:
     return files
 
 
+def _refuse_rows_in_txt(store: Store, founds: Sequence[Found], tables: list[File]) -> None:
+    """A .txt file beside CSV is a note, unless it starts with the same header."""
+    listed = {file for f in founds if not f.named for file in _candidates(store, f, "csv")}
+    for file in sorted(listed.difference(tables)):
+        if _head(store, file, 256).splitlines()[0] == _head(store, tables[0], 256).splitlines()[0]:
+            raise DataError(
+                f"{store.name(file.path)} has the header of the CSV files beside it. Pass "
+                'format="csv" to read it too, or a glob that leaves it out.'
+            )
+
+
+def _head(store: Store, file: File, nbytes: int) -> bytes:
+    with store.reading(file.path), store.open(file) as handle:
+        return bytes(handle.ranges([(0, min(file.size, nbytes))])[0])
+
+
 def _format(store: Store, listed: list[tuple[File, str, bool]]) -> str:
     # Beside other data, a .json file is a description of it.
     strong = [each for each in listed if each[1] != "json" or each[2]] or listed
@@ -136,8 +154,7 @@ def _format(store: Store, listed: list[tuple[File, str, bool]]) -> str:
     if examples:
         return next(iter(examples))
     file = strong[0][0]
-    with store.reading(file.path), store.open(file) as handle:
-        head = handle.ranges([(0, min(file.size, 8))])[0].to_pybytes()
+    head = _head(store, file, 8)
     for magic, format in _MAGIC.items():
         if head.startswith(magic):
             return format
