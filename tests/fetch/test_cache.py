@@ -47,7 +47,7 @@ def stored(pattern="*.rows"):
 
 def flip_a_bit(path):
     with open(path, "r+b") as file:
-        file.seek(path.stat().st_size // 2)
+        file.seek(file.seek(0, os.SEEK_END) // 2)  # a loader may have removed the path by now
         byte = file.read(1)[0]
         file.seek(-1, os.SEEK_CUR)
         file.write(bytes([byte ^ 1]))
