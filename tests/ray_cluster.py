@@ -22,6 +22,8 @@ SETTINGS = {
     # A reference pickled by hand would pin its object for ever; this makes that an error.
     "RAY_allow_out_of_band_object_ref_serialization": "0",
 }
+#: A killed actor's calls can leave objects of two bytes in a store, too small to hold any rows.
+MARK_BYTES = 32
 SYSTEM_CONFIG = {
     # A killed node is noticed in about five seconds, and a busy machine is not taken for one.
     "health_check_initial_delay_ms": 0,
@@ -101,7 +103,7 @@ def leftovers(timeout=20):
     while True:
         gc.collect()
         held = {
-            "bytes": stored_bytes(),
+            "bytes": used if (used := stored_bytes()) > MARK_BYTES else 0,
             "actors": [
                 actor["ActorClassName"]
                 for actor in ray._private.state.actors().values()

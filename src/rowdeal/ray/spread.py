@@ -2,6 +2,7 @@
 
 import heapq
 import threading
+import time
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from rowdeal.threads import Stop, run_all
 _FULL = 0.8  # of a node's object store; the windows need the rest
 _MOST_THREADS = 16  # of a holder for each purpose: more would only wait for its GIL
 _MOST_AT_ONCE = 1024
-_PLACINGS = 5
+_PAUSES = (0, 0.5, 1, 2, 4, 8)  # seconds before each new try to place a holder
 
 NodeInfo = dict[str, Any]
 
@@ -109,11 +110,12 @@ def _settle(holders: list[Any], nodes: list[NodeInfo], label: str) -> None:
     Ray's scheduler hears of a new node a little after `ray.nodes()` lists it, and until then takes
     it for lost.
     """
-    for _ in range(_PLACINGS):
+    for pause in _PAUSES:
         homes = results([holder.node.remote() for holder in holders], label, Stop())
         strays = [index for index, home in enumerate(homes) if home != nodes[index]["NodeID"]]
         if not strays:
             return
+        time.sleep(pause)
         for index in strays:
             ray.kill(holders[index])
             holders[index] = _start(nodes[index])
