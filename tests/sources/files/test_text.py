@@ -112,7 +112,8 @@ def test_headers_are_told_from_data(saved):
     assert values(saved("a,a,2020\n1,2,3\n")) == {"a": [1], "a_1": [2], "2020": [3]}
     assert values(saved('x\n1\n\n""\n2\n')) == {"x": [1, None, 2]}
     assert values(saved('a\tb\n"hi" there\t2\nx\t3\n'))["a"] == ['"hi" there', "x"]
-    assert len(opened(saved("a;b\n"))) == len(opened(saved("\n"))) == 0
+    assert len(opened(saved("a;b\n"))) == 0
+    assert len(opened(saved("a,b\n"))) == len(opened(saved("\n"))) == 0
 
 
 @pytest.mark.parametrize(

@@ -129,8 +129,11 @@ def _candidates(store: Store, found: Found, format: str | None) -> list[File]:
 def _refuse_rows_in_txt(store: Store, founds: Sequence[Found], tables: list[File]) -> None:
     """A .txt file beside CSV is a note, unless it starts with the same header."""
     listed = {file for f in founds if not f.named for file in _candidates(store, f, "csv")}
-    for file in sorted(listed.difference(tables)):
-        if _head(store, file, 256).splitlines()[0] == _head(store, tables[0], 256).splitlines()[0]:
+    if not (texts := sorted(listed.difference(tables))):
+        return
+    header = _head(store, tables[0], 256).splitlines()[0]
+    for file in texts:
+        if _head(store, file, 256).splitlines()[0] == header:
             raise DataError(
                 f"{store.name(file.path)} has the header of the CSV files beside it. Pass "
                 'format="csv" to read it too, or a glob that leaves it out.'

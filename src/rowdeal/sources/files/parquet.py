@@ -163,10 +163,9 @@ class ParquetFiles(TableFiles):
                 reader = self._reader(index, handle)
                 leaves_of, footer = self._leaves_of(index, reader), reader.metadata
                 for group in map(footer.row_group, range(footer.num_row_groups)):
-                    stats = {name: group.column(leaves_of[name][0]).statistics for name in stored}
-                    counted = {n: s for n, s in stats.items() if s is not None and s.has_null_count}
+                    nulls = {name: _null_count(group.column(leaves_of[name][0])) for name in stored}
                     if group.num_rows:
-                        parts.append({name: s.null_count > 0 for name, s in counted.items()})
+                        parts.append({name: n > 0 for name, n in nulls.items() if n is not None})
             return merged_nulls(parts) | absent
 
         return merged_nulls(self.store.map(of_file, np.unique(self._places[:, 0]).tolist()))
@@ -242,8 +241,7 @@ def _chunk_bounds(chunk: Any, kind: pa.DataType) -> Bounds | None:
     if stats is None or chunk.physical_type == "INT96":
         return None
     if not stats.has_min_max:
-        only_nulls = stats.has_null_count and stats.null_count == chunk.num_values
-        return Bounds(None, None, True) if only_nulls else None
+        return Bounds(None, None, True) if _null_count(chunk) == chunk.num_values else None
     try:
         if pa.types.is_timestamp(kind):
             # Stored in a unit of its own, which may not be the column's.
